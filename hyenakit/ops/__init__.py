@@ -1,0 +1,8 @@
+"""Functions on tensors, each with a PyTorch reference and swappable backends."""
+
+from hyenakit.ops.dispatch import explain, register_backend
+from hyenakit.ops.fft_conv import fft_conv
+from hyenakit.ops.fir_conv import fir_conv
+from hyenakit.ops.modal_conv import modal_conv
+
+__all__ = ["explain", "fft_conv", "fir_conv", "modal_conv", "register_backend"]

@@ -1,0 +1,62 @@
+"""Convolution with a short filter, computed directly."""
+
+from torch import Tensor
+
+from hyenakit.ops.checks import check_tensor
+from hyenakit.ops.convolution import check_filter, prepare_signals
+from hyenakit.ops.dispatch import Arguments, Backend, Op
+from hyenakit.ops.fir_conv import reference
+
+__all__ = ["fir_conv"]
+
+
+def fir_conv(
+    u: Tensor,
+    k: Tensor,
+    skip: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    pre_gate: Tensor | None = None,
+    post_gate: Tensor | None = None,
+    history: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """post_gate * (conv(x, k) + skip * x + bias), where x = pre_gate * u.
+
+    Args:
+        u: (batch, channels, length), with any strides.
+        k: (rows, taps). Tap 0 weighs the current position. Each row serves channels / rows
+            consecutive channels.
+        skip, bias: (channels,).
+        pre_gate, post_gate: shaped like `u`.
+        history: (batch, channels, taps - 1), the values of x before the input, oldest first.
+            Zero if None.
+        backend: "auto", "triton", "reference" or a registered name.
+
+    Returns:
+        A tensor shaped like `u`, in its dtype or autocast's.
+    """
+    return _OP(
+        backend, u, k, skip, bias=bias, pre_gate=pre_gate, post_gate=post_gate, history=history
+    )
+
+
+def _prepare(
+    u: Tensor,
+    k: Tensor,
+    skip: Tensor | None,
+    *,
+    bias: Tensor | None,
+    pre_gate: Tensor | None,
+    post_gate: Tensor | None,
+    history: Tensor | None,
+) -> Arguments:
+    u, gates = prepare_signals(u, skip, pre_gate, post_gate)
+    batch, channels, _ = u.shape
+    check_filter("k", k, u)
+    check_tensor("bias", bias, u, channels=channels)
+    check_tensor("history", history, u, batch=batch, channels=channels, positions=k.shape[1] - 1)
+    return (u, k, skip), gates | {"bias": bias, "history": history}
+
+
+_OP = Op(fir_conv, _prepare, reference=Backend(reference.fir_conv))

@@ -1,0 +1,75 @@
+"""Long convolution with a sum of exponentials, as state-space layers use."""
+
+import torch
+from torch import Tensor
+
+from hyenakit.ops.checks import check_tensor
+from hyenakit.ops.convolution import check_filter, prepare_signals
+from hyenakit.ops.dispatch import Arguments, Backend, Op
+from hyenakit.ops.modal_conv import reference
+from hyenakit.ops.precision import working_dtype
+
+__all__ = ["modal_conv"]
+
+
+def modal_conv(
+    u: Tensor,
+    log_poles: Tensor,
+    residues: Tensor,
+    skip: Tensor | None = None,
+    *,
+    pre_gate: Tensor | None = None,
+    post_gate: Tensor | None = None,
+    state: Tensor | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """post_gate * (conv(x, k) + skip * x), where x = pre_gate * u.
+
+    The filter k[c, t] = Re sum_n residues[c, n] * exp(log_poles[c, n] * t) is never built.
+
+    Args:
+        u: (batch, channels, length), with any strides.
+        log_poles, residues: (rows, modes), real or complex. Each row serves channels / rows
+            consecutive channels.
+        skip: (channels,).
+        pre_gate, post_gate: shaped like `u`.
+        state: (batch, channels, modes), as returned for the positions before `u`. Zero if None.
+        backend: "auto", "triton", "reference" or a registered name.
+
+    Returns:
+        The output, shaped like `u`, in its dtype or autocast's; and the state after the last
+        position, sum_t exp(log_poles * t) * x[-1 - t]. The state is float32, or complex64 if the
+        modes are complex (twice as wide for float64 input), and carries gradients.
+    """
+    return _OP(
+        backend, u, log_poles, residues, skip, pre_gate=pre_gate, post_gate=post_gate, state=state
+    )
+
+
+def _prepare(
+    u: Tensor,
+    log_poles: Tensor,
+    residues: Tensor,
+    skip: Tensor | None,
+    *,
+    pre_gate: Tensor | None,
+    post_gate: Tensor | None,
+    state: Tensor | None,
+) -> Arguments:
+    u, gates = prepare_signals(u, skip, pre_gate, post_gate)
+    batch, channels, _ = u.shape
+    either = "floating-point or complex"
+    check_filter("log_poles", log_poles, u, "modes", either)
+    rows, modes = log_poles.shape
+    check_tensor("residues", residues, u, kind=either, rows=rows, modes=modes)
+    dtype, kind = working_dtype(u), "floating-point"
+    if log_poles.is_complex() or residues.is_complex():
+        dtype, kind = torch.promote_types(dtype, torch.complex64), either
+    check_tensor("state", state, u, kind=kind, batch=batch, channels=channels, modes=modes)
+    # Float64 poles stay so: an error in a pole's phase grows with every position.
+    log_poles = log_poles.to(torch.promote_types(log_poles.dtype, dtype))
+    state = None if state is None else state.to(dtype)
+    return (u, log_poles, residues.to(dtype), skip), gates | {"state": state}
+
+
+_OP = Op(modal_conv, _prepare, reference=Backend(reference.modal_conv))
