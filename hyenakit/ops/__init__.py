@@ -1,8 +1,18 @@
 """Functions on tensors, each with a PyTorch reference and swappable backends."""
 
+from hyenakit.ops.attention import attention
 from hyenakit.ops.dispatch import explain, register_backend
 from hyenakit.ops.fft_conv import fft_conv
 from hyenakit.ops.fir_conv import fir_conv
 from hyenakit.ops.modal_conv import modal_conv
+from hyenakit.ops.swiglu import swiglu
 
-__all__ = ["explain", "fft_conv", "fir_conv", "modal_conv", "register_backend"]
+__all__ = [
+    "attention",
+    "explain",
+    "fft_conv",
+    "fir_conv",
+    "modal_conv",
+    "register_backend",
+    "swiglu",
+]

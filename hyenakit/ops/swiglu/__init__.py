@@ -1,0 +1,57 @@
+"""The SwiGLU feed-forward network as one op."""
+
+from torch import Tensor
+
+from hyenakit.ops.checks import check_tensor
+from hyenakit.ops.dispatch import Arguments, Backend, Op
+from hyenakit.ops.precision import output_dtype
+from hyenakit.ops.swiglu import reference
+
+__all__ = ["swiglu"]
+
+
+def swiglu(
+    x: Tensor,
+    w12: Tensor,
+    w3: Tensor,
+    *,
+    b12: Tensor | None = None,
+    b3: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Compute `(silu(gate) * value) @ w3.T + b3`, where `gate, value = x @ w12.T + b12`.
+
+    Args:
+        x: (..., width).
+        w12: (2 * hidden, width), the gate's rows first.
+        w3: (features, hidden).
+        b12: (2 * hidden,).
+        b3: (features,).
+        backend: "auto", "reference" or a registered name.
+
+    Returns:
+        (..., features), in the dtype of `x` or autocast's. Weights and biases are cast to it.
+    """
+    return _OP(backend, x, w12, w3, b12=b12, b3=b3)
+
+
+def _prepare(
+    x: Tensor, w12: Tensor, w3: Tensor, *, b12: Tensor | None, b3: Tensor | None
+) -> Arguments:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise TypeError(f"x must be a floating-point tensor, got {getattr(x, 'dtype', type(x))}")
+    if x.ndim == 0:
+        raise ValueError("x must have shape (..., width), got ()")
+    check_tensor("w12", w12, x, rows=None, width=x.shape[-1])
+    rows = w12.shape[0]
+    if rows % 2:
+        raise ValueError(f"w12 must have 2 * hidden rows, got {rows}")
+    check_tensor("w3", w3, x, features=None, hidden=rows // 2)
+    check_tensor("b12", b12, x, rows=rows)
+    check_tensor("b3", b3, x, features=w3.shape[0])
+    dtype = output_dtype(x)
+    b12, b3 = (None if b is None else b.to(dtype) for b in (b12, b3))
+    return (x.to(dtype), w12.to(dtype), w3.to(dtype)), {"b12": b12, "b3": b3}
+
+
+_OP = Op(swiglu, _prepare, reference=Backend(reference.swiglu))
