@@ -1,0 +1,76 @@
+"""What the layers have in common: a choice of backends, a width and settings."""
+
+from typing import Any, ClassVar, TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from hyenakit.layers.checks import check_counts
+from hyenakit.ops.checks import check_tensor
+from hyenakit.ops.dispatch import AUTO, BackendChoice, bind
+
+Device = torch.device | str | int | None
+
+
+class Placement(TypedDict):
+    """Where a module's tensors are made."""
+
+    device: Device
+    dtype: torch.dtype | None
+
+
+class OpCaller(nn.Module):
+    """A module that calls ops. `backends` names the backend of each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.backends = bind(AUTO)
+
+
+def set_backend(module: nn.Module, backend: BackendChoice) -> None:
+    """Choose the backends of every hyenakit layer in `module`.
+
+    A name binds each op that has such a backend, and a mapping such as {"fft_conv": "reference"}
+    binds the ops it lists. All other ops go back to "auto".
+    """
+    backends = bind(backend)
+    for caller in module.modules():
+        if isinstance(caller, OpCaller):
+            caller.backends = dict(backends)
+
+
+class Layer(OpCaller):
+    """A layer of width `d_model`, whose parameters all live in its submodules."""
+
+    _settings: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, d_model: int) -> None:
+        super().__init__()
+        check_counts(d_model=d_model)
+        self.d_model = d_model
+
+    def settings(self) -> dict[str, Any]:
+        """The keywords that rebuild this layer, less `d_model`, `backend`, `device` and `dtype`."""
+        return {name: getattr(self, name) for name in self._settings}
+
+    def reset_parameters(self) -> None:
+        """Initialise every parameter and buffer afresh, as is needed after `to_empty`."""
+        for module in self.modules():
+            if module is not self and callable(reset := getattr(module, "reset_parameters", None)):
+                reset()
+
+    def extra_repr(self) -> str:
+        return ", ".join([str(self.d_model), *(f"{k}={v}" for k, v in self.settings().items())])
+
+    def _check_sequence(self, x: Tensor) -> None:
+        check_tensor("x", x, batch=None, length=None, d_model=self.d_model)
+
+    def _check_features(self, x: Tensor) -> None:
+        if not isinstance(x, Tensor) or not x.is_floating_point():
+            raise TypeError(
+                f"x must be a floating-point tensor, got {getattr(x, 'dtype', type(x))}"
+            )
+        if x.ndim == 0 or x.shape[-1] != self.d_model:
+            raise ValueError(
+                f"x must have shape (..., d_model={self.d_model}), got {tuple(x.shape)}"
+            )

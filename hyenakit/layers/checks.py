@@ -1,0 +1,36 @@
+"""Checks of constructor arguments. They admit plain JSON values only, so settings can be saved."""
+
+import math
+
+
+def check_counts(*, minimum: int = 1, **counts: int) -> None:
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, int):
+            raise TypeError(f"{name} must be an integer, got {count!r}")
+        if count < minimum:
+            raise ValueError(f"{name} must be at least {minimum}, got {count}")
+
+
+def check_number(name: str, number: float, minimum: float) -> None:
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        raise TypeError(f"{name} must be a number, got {number!r}")
+    if not minimum <= number < math.inf:
+        raise ValueError(f"{name} must be finite and at least {minimum}, got {number}")
+
+
+def check_flags(**flags: bool) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
+
+
+def check_divides(name: str, count: int, total_name: str, total: int) -> None:
+    check_counts(**{name: count})
+    if total % count:
+        raise ValueError(f"{name} must divide {total_name}={total}, got {count}")
+
+
+def check_d_state(d_state: int) -> None:
+    check_counts(d_state=d_state, minimum=2)
+    if d_state % 2:
+        raise ValueError(f"d_state must be even, as a complex mode is two numbers; got {d_state}")

@@ -1,0 +1,59 @@
+"""A filter that stores its taps."""
+
+import torch
+from torch import Tensor, nn
+
+from hyenakit import ops
+from hyenakit.layers.base import Device, Placement
+from hyenakit.layers.filters.base import Filter
+
+
+class ExplicitFilter(Filter):
+    """A short causal filter. `taps` is (groups, taps), and tap 0 meets the current position.
+
+    Each of the `groups` rows serves a run of consecutive channels; by default, one channel.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        taps: int,
+        *,
+        groups: int | None = None,
+        skip: bool = False,
+        bias: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        placement = Placement(device=device, dtype=dtype)
+        self.taps = nn.Parameter(torch.empty(groups or channels, taps, **placement))
+        self.skip = nn.Parameter(torch.empty(channels, **placement)) if skip else None
+        self.bias = nn.Parameter(torch.empty(channels, **placement)) if bias else None
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw taps that fade with the lag, and keep the variance of white noise on average."""
+        envelope = 1 / torch.arange(1, self.taps.shape[1] + 1, device=self.taps.device)
+        self.taps.normal_().mul_(envelope / envelope.norm())
+        if self.skip is not None:
+            self.skip.normal_()
+        if self.bias is not None:
+            self.bias.zero_()
+
+    def forward(
+        self, u: Tensor, pre_gate: Tensor | None = None, *, post_gate: Tensor | None = None
+    ) -> Tensor:
+        return ops.fir_conv(
+            u,
+            self.taps,
+            self.skip,
+            bias=self.bias,
+            pre_gate=pre_gate,
+            post_gate=post_gate,
+            backend=self.backends["fir_conv"],
+        )
+
+    def extra_repr(self) -> str:
+        return f"groups={self.taps.shape[0]}, taps={self.taps.shape[1]}"

@@ -1,0 +1,94 @@
+"""Filters that are sums of exponentials: k[t] = Re sum_n residues[n] * exp(log_poles[n] * t)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from hyenakit import ops
+from hyenakit.layers.base import Device
+from hyenakit.layers.filters.base import Float32Filter
+
+
+class SumOfModes(Float32Filter):
+    """A filter of unbounded length, plus a skip term. Subclasses say what its modes are."""
+
+    skip: nn.Parameter
+
+    def modes(self) -> tuple[Tensor, Tensor]:
+        """The log-poles and the residues, each (rows, modes)."""
+        raise NotImplementedError
+
+    def forward(
+        self, u: Tensor, pre_gate: Tensor | None = None, *, post_gate: Tensor | None = None
+    ) -> Tensor:
+        run = u.shape[1] // len(self.skip)  # Each row serves this many consecutive channels.
+        y, _ = ops.modal_conv(
+            u,
+            *self.modes(),
+            self.skip[:, None].expand(-1, run).flatten(),
+            pre_gate=pre_gate,
+            post_gate=post_gate,
+            backend=self.backends["modal_conv"],
+        )
+        return y
+
+
+class ModalFilter(SumOfModes):
+    """Real modes. Each decays by exp(log_decay) per position, so training keeps it stable."""
+
+    def __init__(
+        self, rows: int, modes: int, *, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        placement = self.placement(device, dtype)
+        self.log_decay = nn.Parameter(torch.empty(rows, modes, **placement))
+        self.weight = nn.Parameter(torch.empty(rows, modes, **placement))
+        self.skip = nn.Parameter(torch.empty(rows, **placement))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Spread the modes' memories from 1 to 10,000 positions."""
+        nn.init.uniform_(self.log_decay, math.log(1e-4), 0.0)
+        nn.init.normal_(self.weight, std=self.weight.shape[1] ** -0.5)
+        nn.init.normal_(self.skip)
+
+    def modes(self) -> tuple[Tensor, Tensor]:
+        decay = self.log_decay.exp()
+        # A mode sums about 1 / decay positions; scaling by decay makes that an average.
+        return -decay, self.weight * decay
+
+
+class DiagonalSSM(SumOfModes):
+    """The state-space model x' = A x + u, y = Re(C x), sampled with a learned step per row.
+
+    A = -exp(log_decay) + i * frequency is diagonal, and C is `weight`, stored as real pairs.
+    The poles are exp(step * A) and the residues are step * C.
+    """
+
+    def __init__(
+        self, rows: int, modes: int, *, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        placement = self.placement(device, dtype)
+        self.log_step = nn.Parameter(torch.empty(rows, **placement))
+        self.log_decay = nn.Parameter(torch.empty(rows, modes, **placement))
+        self.frequency = nn.Parameter(torch.empty(rows, modes, **placement))
+        self.weight = nn.Parameter(torch.empty(rows, modes, 2, **placement))
+        self.skip = nn.Parameter(torch.empty(rows, **placement))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """S4D-Lin: A[n] = -1/2 + i * pi * n, with steps from 0.001 to 0.1."""
+        n = torch.arange(self.frequency.shape[1], device=self.frequency.device)
+        self.log_step.uniform_(math.log(1e-3), math.log(1e-1))
+        self.log_decay.fill_(math.log(0.5))
+        self.frequency.copy_(n).mul_(math.pi)
+        self.weight.normal_(std=math.sqrt(2))  # Twice a unit complex normal: a conjugate pair.
+        self.skip.normal_()
+
+    def modes(self) -> tuple[Tensor, Tensor]:
+        step = self.log_step.exp()[:, None, None]
+        a = torch.stack((-self.log_decay.exp(), self.frequency), dim=-1)
+        return torch.view_as_complex(step * a), torch.view_as_complex(step * self.weight)

@@ -1,0 +1,58 @@
+"""H3: linear attention with a shift filter on the keys and a state-space model as its memory."""
+
+import torch
+from einops import reduce, repeat
+from torch import Tensor, nn
+
+from hyenakit.layers.base import Device, Layer, Placement, set_backend
+from hyenakit.layers.checks import check_d_state, check_divides
+from hyenakit.layers.filters import DiagonalSSM, ExplicitFilter
+from hyenakit.layers.projection import project_in, project_out
+from hyenakit.ops.dispatch import BackendChoice
+
+
+class H3(Layer):
+    """H3 (Fu, Dao et al., 2023): q * ssm(shift(k) * v), causal and of any length.
+
+    The shift filter has `d_state` taps, and each head's SSM has `d_state / 2` complex modes.
+    Within a head, k * v is an outer product, so the SSM's work grows with `head_dim`.
+    """
+
+    _settings = ("d_state", "head_dim")
+
+    def __init__(
+        self,
+        d_model: int,
+        *,
+        d_state: int = 64,
+        head_dim: int = 1,
+        backend: BackendChoice = "auto",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(d_model)
+        check_d_state(d_state)
+        check_divides("head_dim", head_dim, "d_model", d_model)
+        self.d_state, self.head_dim = d_state, head_dim
+        placement = Placement(device=device, dtype=dtype)
+        self.in_proj = nn.Linear(d_model, 3 * d_model, **placement)
+        self.shift = ExplicitFilter(d_model, taps=d_state, **placement)
+        self.ssm = DiagonalSSM(d_model // head_dim, modes=d_state // 2, **placement)
+        self.out_proj = nn.Linear(d_model, d_model, **placement)
+        set_backend(self, backend)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Mix (batch, length, d_model) along its length."""
+        self._check_sequence(x)
+        q, k, v = project_in(self.in_proj, x, streams=3)
+        k = self.shift(k)
+        y = self.ssm(v, pre_gate=k, post_gate=q) if self.head_dim == 1 else self._heads(q, k, v)
+        return project_out(self.out_proj, y)
+
+    def _heads(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """y[j] = sum_i q[i] * ssm(k[i] * v[j]), for i and j within each head."""
+        size = {"i": self.head_dim, "j": self.head_dim}
+        q, k = (repeat(u, "b (h i) t -> b (h i j) t", **size) for u in (q, k))
+        v = repeat(v, "b (h j) t -> b (h i j) t", **size)
+        y = self.ssm(v, pre_gate=k, post_gate=q)
+        return reduce(y, "b (h i j) t -> b (h j) t", "sum", **size)

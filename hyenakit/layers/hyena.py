@@ -1,0 +1,157 @@
+"""The Hyena family: one gated convolution, four filters."""
+
+import torch
+from torch import Tensor, nn
+
+from hyenakit.layers.base import Device, Layer, Placement, set_backend
+from hyenakit.layers.checks import check_counts, check_divides, check_flags, check_number
+from hyenakit.layers.filters import ExplicitFilter, Filter, ImplicitFilter, ModalFilter
+from hyenakit.layers.projection import project_in, project_out
+from hyenakit.ops.dispatch import BackendChoice
+
+SHORT_TAPS = 3
+
+
+class GatedConvolution(Layer):
+    """q * filter(k * v), where q, k and v are projections of x, each through a short filter.
+
+    A higher `order` adds one more k for each further stage of the filter.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        filter: Filter,
+        backend: BackendChoice,
+        placement: Placement,
+        *,
+        order: int = 2,
+        in_bias: bool = False,
+    ) -> None:
+        super().__init__(d_model)
+        streams = order + 1
+        self.in_proj = nn.Linear(d_model, streams * d_model, bias=in_bias, **placement)
+        self.short_filters = nn.ModuleList(
+            ExplicitFilter(d_model, SHORT_TAPS, bias=in_bias, **placement) for _ in range(streams)
+        )
+        self.filter = filter
+        self.out_proj = nn.Linear(d_model, d_model, **placement)
+        set_backend(self, backend)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Mix (batch, length, d_model) along its length."""
+        self._check_sequence(x)
+        streams = project_in(self.in_proj, x, len(self.short_filters))
+        q, *ks, v = [short(u) for short, u in zip(self.short_filters, streams, strict=True)]
+        return project_out(self.out_proj, self.filter(v, *ks, post_gate=q))
+
+
+class Hyena(GatedConvolution):
+    """Hyena (Poli et al., 2023): `order - 1` gated long convolutions with implicit filters.
+
+    Inputs may be up to `max_length` long. With `causal=False` the filters also see the future.
+    The filter network maps `filter_features` features of a lag through sine layers of
+    `filter_width`, and its windows decay to `window_shift` rather than to zero.
+    """
+
+    _settings = ("max_length", "order", "causal", "filter_features", "filter_width", "window_shift")
+
+    def __init__(
+        self,
+        d_model: int,
+        *,
+        max_length: int,
+        order: int = 2,
+        causal: bool = True,
+        filter_features: int = 5,
+        filter_width: int = 64,
+        window_shift: float = 0.0,
+        backend: BackendChoice = "auto",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_counts(d_model=d_model, max_length=max_length)
+        check_counts(filter_features=filter_features, filter_width=filter_width)
+        check_counts(order=order, minimum=2)
+        check_flags(causal=causal)
+        check_number("window_shift", window_shift, minimum=0)
+        placement = Placement(device=device, dtype=dtype)
+        filter = ImplicitFilter(
+            d_model,
+            max_length,
+            stages=order - 1,
+            causal=causal,
+            features=filter_features,
+            width=filter_width,
+            window_shift=window_shift,
+            **placement,
+        )
+        super().__init__(d_model, filter, backend, placement, order=order, in_bias=True)
+        self.max_length, self.order, self.causal = max_length, order, causal
+        self.filter_features, self.filter_width = filter_features, filter_width
+        self.window_shift = window_shift
+
+
+class HyenaSE(GatedConvolution):
+    """StripedHyena 2's short explicit mixer: 7 taps, in `groups` filters (default: d_model)."""
+
+    _settings = ("groups",)
+
+    def __init__(
+        self,
+        d_model: int,
+        *,
+        groups: int | None = None,
+        backend: BackendChoice = "auto",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        groups = _resolve_groups(groups, d_model)
+        placement = Placement(device=device, dtype=dtype)
+        filter = ExplicitFilter(d_model, taps=7, groups=groups, **placement)
+        super().__init__(d_model, filter, backend, placement)
+        self.groups = groups
+
+
+class HyenaMR(GatedConvolution):
+    """StripedHyena 2's medium mixer: 128 taps, in `groups` filters (default: d_model)."""
+
+    _settings = ("groups",)
+
+    def __init__(
+        self,
+        d_model: int,
+        *,
+        groups: int | None = None,
+        backend: BackendChoice = "auto",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        groups = _resolve_groups(groups, d_model)
+        placement = Placement(device=device, dtype=dtype)
+        filter = ExplicitFilter(d_model, taps=128, groups=groups, skip=True, **placement)
+        super().__init__(d_model, filter, backend, placement)
+        self.groups = groups
+
+
+class HyenaLI(GatedConvolution):
+    """StripedHyena 2's long implicit mixer: 16 real modes per channel, at any length."""
+
+    def __init__(
+        self,
+        d_model: int,
+        *,
+        backend: BackendChoice = "auto",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_counts(d_model=d_model)
+        placement = Placement(device=device, dtype=dtype)
+        super().__init__(d_model, ModalFilter(d_model, modes=16, **placement), backend, placement)
+
+
+def _resolve_groups(groups: int | None, d_model: int) -> int:
+    check_counts(d_model=d_model)
+    groups = d_model if groups is None else groups
+    check_divides("groups", groups, "d_model", d_model)
+    return groups

@@ -1,0 +1,53 @@
+"""Projections between (batch, length, d_model) and the (batch, channels, length) of convolutions.
+
+The matrix products do the transposing. `W @ x.T` leaves each stream channel-major, with strides
+(length, batch * length, 1), and the output projection reads that as a column-major matrix.
+"""
+
+from typing import TypeGuard
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.modules import module as torch_module
+
+from hyenakit.ops.precision import output_dtype
+
+
+def is_plain(linear: nn.Module) -> TypeGuard[nn.Linear]:
+    """Whether reading the weight and bias of `linear` is as good as calling it.
+
+    Adapters, quantisers and offloaders replace the module, its weight or its forward, or hook it.
+    """
+    return (
+        type(linear) is nn.Linear
+        and type(linear.weight) in (nn.Parameter, Tensor)
+        and "forward" not in linear.__dict__
+        and not (linear._forward_pre_hooks or linear._forward_hooks)
+        and not (linear._backward_pre_hooks or linear._backward_hooks)
+        and not torch_module._has_any_global_hook()
+    )
+
+
+def project_in(linear: nn.Module, x: Tensor, streams: int) -> tuple[Tensor, ...]:
+    """Apply `linear` to x and cut the result into `streams` of (batch, channels, length)."""
+    if not is_plain(linear):
+        return linear(x).mT.chunk(streams, dim=1)
+    # Autocast would cast x once for each product.
+    columns = x.to(output_dtype(x)).flatten(0, 1).T
+    # One product per stream, so that the backward pass need not concatenate their gradients.
+    weights = linear.weight.chunk(streams)
+    if linear.bias is None:
+        products = [weight @ columns for weight in weights]
+    else:
+        biases = linear.bias[:, None].chunk(streams)
+        products = [torch.addmm(b, w, columns) for b, w in zip(biases, weights, strict=True)]
+    return tuple(product.unflatten(1, x.shape[:2]).transpose(0, 1) for product in products)
+
+
+def project_out(linear: nn.Module, y: Tensor) -> Tensor:
+    """Apply `linear` to the channels of y (batch, channels, length): (batch, length, features)."""
+    y = y.mT
+    if not is_plain(linear):
+        return linear(y.contiguous())  # Foreign code may well call `view`.
+    return F.linear(y.flatten(0, 1), linear.weight, linear.bias).unflatten(0, y.shape[:2])

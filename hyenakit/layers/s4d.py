@@ -1,0 +1,42 @@
+"""S4D: a diagonal state-space model on each channel."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hyenakit.layers.base import Device, Layer, Placement, set_backend
+from hyenakit.layers.checks import check_d_state
+from hyenakit.layers.filters import DiagonalSSM
+from hyenakit.layers.projection import project_out
+from hyenakit.ops.dispatch import BackendChoice
+
+
+class S4D(Layer):
+    """S4D (Gu et al., 2022): glu(out_proj(gelu(ssm(x)))), causal and of any length.
+
+    Each channel's SSM has `d_state / 2` complex modes and a skip term.
+    """
+
+    _settings = ("d_state",)
+
+    def __init__(
+        self,
+        d_model: int,
+        *,
+        d_state: int = 64,
+        backend: BackendChoice = "auto",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(d_model)
+        check_d_state(d_state)
+        self.d_state = d_state
+        placement = Placement(device=device, dtype=dtype)
+        self.ssm = DiagonalSSM(d_model, modes=d_state // 2, **placement)
+        self.out_proj = nn.Linear(d_model, 2 * d_model, **placement)
+        set_backend(self, backend)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Mix (batch, length, d_model) along its length."""
+        self._check_sequence(x)
+        return F.glu(project_out(self.out_proj, F.gelu(self.ssm(x.mT))))
