@@ -88,10 +88,14 @@ def _prepare(
         raise ValueError(f"k must have a number of heads that divides q's {heads}, got {kv_heads}")
     check_tensor("v", v, q, batch=batch, keys=keys, kv_heads=kv_heads, value_dim=None)
     check_tensor("segments", segments, q, kind="integer", batch=batch, keys=keys)
+    if segments is not None and segments.dtype == torch.bool:
+        raise TypeError("segments must be integer, got torch.bool; pass torch.where(mask, 0, -1)")
     check_tensor("key_lengths", key_lengths, q, kind="integer", batch=batch)
     if not isinstance(causal, bool):
         raise TypeError(f"causal must be True or False, got {causal!r}")
-    if window is not None and (isinstance(window, bool | float) or window < 1):
+    if window is not None and (
+        isinstance(window, bool) or not isinstance(window, int) or window < 1
+    ):
         raise ValueError(f"window must be a positive integer or None, got {window!r}")
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout must be at least 0 and less than 1, got {dropout}")
@@ -100,7 +104,7 @@ def _prepare(
     dtype = output_dtype(q)
     return (q.to(dtype), k.to(dtype), v.to(dtype)), {
         "causal": causal,
-        "window": window,
+        "window": None if window is None or window >= max(queries, keys) else window,
         "bias": None if bias is None else _prepare_bias(bias, q, (batch, heads, queries, keys)),
         "segments": segments,
         "key_lengths": key_lengths,

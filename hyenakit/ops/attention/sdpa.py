@@ -23,9 +23,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool, dropout: float, scale: float, **masking: Any
 ) -> Tensor:
     queries, keys, bias = q.shape[1], k.shape[1], masking.get("bias")
-    # CUDA's kernels save nothing for a backward pass unless q, k or v needs one.
-    only_bias_trains = bias is not None and bias.requires_grad and not q.requires_grad
-    if q.numel() == 0 or v.numel() == 0 or only_bias_trains:
+    if q.numel() == 0 or v.numel() == 0 or _only_bias_trains(bias, q, k, v):
         return reference.attention(q, k, v, causal=causal, dropout=dropout, scale=scale, **masking)
 
     kernel = partial(_sdpa, dropout=dropout, scale=scale)
@@ -58,8 +56,11 @@ def _sdpa(
     if grouped and q.is_cuda and not _flash_accepts(q, v, mask):
         k, v = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (k, v))
         grouped = False
+    q, k, v = (_aligned(x).transpose(1, 2) for x in (q, k, v))
     out = F.scaled_dot_product_attention(
-        *(_aligned(x).transpose(1, 2) for x in (q, k, v)),
+        q,
+        k,
+        v,
         attn_mask=None if mask is None else mask.contiguous(),
         dropout_p=dropout,
         is_causal=causal,
@@ -67,6 +68,12 @@ def _sdpa(
         enable_gqa=grouped,
     )
     return out.transpose(1, 2)
+
+
+def _only_bias_trains(bias: Tensor | None, *qkv: Tensor) -> bool:
+    """CUDA's kernels save nothing for a backward pass unless q, k or v needs a gradient."""
+    trains = bias is not None and bias.requires_grad and torch.is_grad_enabled()
+    return trains and not any(x.requires_grad for x in qkv)
 
 
 def _is_fused(q: Tensor, v: Tensor, dropout: float) -> bool:
