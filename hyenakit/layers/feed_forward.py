@@ -16,7 +16,7 @@ from hyenakit.ops.dispatch import BackendChoice
 class SwiGLU(Layer):
     """out_proj(silu(gate) * value), where in_proj(x) is the gate and then the value.
 
-    `hidden` defaults to 8/3 of `d_model`, rounded up to a multiple of 16: an MLP's worth of weights.
+    `hidden` defaults to 8/3 of `d_model`, rounded up to a multiple of 16.
     """
 
     _settings = ("hidden", "bias")
@@ -57,7 +57,10 @@ class SwiGLU(Layer):
 
 
 class MLP(Layer):
-    """out_proj(gelu(in_proj(x))), with biases and GELU's tanh form. `hidden` is 4 * d_model."""
+    """out_proj(gelu(in_proj(x))), with biases and GELU's tanh form.
+
+    `hidden` defaults to 4 * d_model.
+    """
 
     _settings = ("hidden",)
 

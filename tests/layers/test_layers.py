@@ -1,0 +1,165 @@
+"""What is particular to one layer or filter."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from hyenakit import ops
+from hyenakit.layers import (
+    H3,
+    MLP,
+    S4D,
+    Attention,
+    Hyena,
+    HyenaLI,
+    HyenaMR,
+    HyenaSE,
+    SwiGLU,
+    set_backend,
+)
+from hyenakit.ops.dispatch import OPS, record_backends
+from tests.support import DEVICE, relative_error
+
+
+def randn(*shape):
+    return torch.randn(shape, device=DEVICE)
+
+
+def float64(module):
+    return {name: tensor.double() for name, tensor in module.state_dict().items()}
+
+
+def test_s4d_equals_its_recurrence():
+    layer, x = S4D(5, d_state=8, device=DEVICE), randn(2, 90, 5)
+    p = float64(layer)
+    step = p["ssm.log_step"].exp()[:, None]
+    poles = torch.exp(step * (-p["ssm.log_decay"].exp() + 1j * p["ssm.frequency"]))
+    c, state, ys = torch.view_as_complex(p["ssm.weight"]), 0, []
+    for u in x.double().unbind(1):
+        state = poles * state + step * u[..., None]
+        ys.append((c * state).sum(-1).real + p["ssm.skip"] * u)
+    both = F.gelu(torch.stack(ys, dim=1)) @ p["out_proj.weight"].T + p["out_proj.bias"]
+    assert relative_error(layer(x), both[..., :5] * both[..., 5:].sigmoid()) < 1e-5
+
+
+def test_a_bidirectional_filter_equals_its_matrix():
+    filter = Hyena(3, max_length=40, causal=False, device=DEVICE).filter
+    u, gate, p = randn(2, 3, 30), randn(2, 3, 30), float64(filter)
+    t, hidden = torch.arange(30, device=DEVICE), p["features"][:30]
+    for n in range(3):
+        hidden = torch.sin(p["frequency"] * (hidden @ p[f"weights.{n}"].T + p[f"biases.{n}"]))
+    [(past, future)] = p["gain"] * torch.exp(-p["decay"] * t) * (p["readout"] @ hidden.T)
+    lag, x = t[:, None] - t, u.double() * gate
+    matrix = torch.where(lag >= 0, past[:, lag], future[:, -lag - 1])
+    want = torch.einsum("cts,bcs->bct", matrix, x) + p["skip"].T * x
+    assert relative_error(filter(u, gate), want) < 1e-5
+
+
+def test_rotary_attention_equals_complex_rotation():
+    layer = Attention(32, heads=4, kv_heads=2, window=7, rotary_base=50.0, device=DEVICE)
+    x, p = randn(2, 30, 32), float64(layer)
+    q, k, v = (x.double() @ p["in_proj.weight"].T).view(2, 30, 8, 8).split([4, 2, 2], dim=2)
+    t = torch.arange(30, device=DEVICE, dtype=torch.float64)
+    turn = torch.exp(1j * t[:, None, None] * 50.0 ** (-t[:4] / 4))
+    q, k = (torch.complex(z[..., :4], z[..., 4:]) * turn for z in (q, k))
+    scores = torch.einsum("bihd,bjhd->bhij", q, k[:, :, [0, 0, 1, 1]].conj()).real / math.sqrt(8)
+    lag = t[:, None] - t
+    weights = scores.masked_fill((lag < 0) | (lag >= 7), -math.inf).softmax(-1)
+    y = torch.einsum("bhij,bjhd->bihd", weights, v[:, :, [0, 0, 1, 1]]).flatten(2)
+    assert relative_error(layer(x), y @ p["out_proj.weight"].T) < 1e-5
+
+
+def test_swiglu_equals_its_formula_on_rows():
+    layer, x = SwiGLU(6, 10, bias=True, device=DEVICE), randn(7, 6)
+    p = float64(layer)
+    gate, value = (x.double() @ p["in_proj.weight"].T + p["in_proj.bias"]).split(10, dim=1)
+    want = (gate * gate.sigmoid() * value) @ p["out_proj.weight"].T + p["out_proj.bias"]
+    assert relative_error(layer(x), want) < 1e-5
+
+
+def test_default_settings_are_resolved():
+    assert SwiGLU(768).settings() == {"hidden": 2048, "bias": False}
+    assert SwiGLU(128).hidden == 352
+    assert MLP(8).settings() == {"hidden": 32}
+    assert HyenaSE(8).settings() == {"groups": 8}
+    assert Attention(8, heads=2).settings()["kv_heads"] == 2
+
+
+@pytest.mark.parametrize("length", [64, 8192])
+@pytest.mark.parametrize("window_shift", [0.0, 0.05])
+def test_hyena_starts_with_filters_of_about_unit_energy(length, window_shift):
+    taps = Hyena(64, max_length=length, window_shift=window_shift).filter.taps(length)
+    assert 0.25 < taps.square().sum(-1).mean() < 4
+
+
+def test_hyena_refuses_an_input_past_max_length():
+    layer = Hyena(4, max_length=10, device=DEVICE)
+    assert layer(randn(1, 10, 4)).shape == (1, 10, 4)
+    with pytest.raises(ValueError, match="max_length=10, got 11"):
+        layer(randn(1, 11, 4))
+
+
+@pytest.mark.parametrize("cast", ["half", "bfloat16"])
+def test_casting_leaves_long_filters_untouched(cast):
+    h3, hyena, li = H3(4), Hyena(4, max_length=10), HyenaLI(4)
+    filters = torch.nn.ModuleList([h3.ssm, hyena.filter, li.filter])
+    before = {name: tensor.clone() for name, tensor in filters.state_dict().items()}
+    getattr(torch.nn.Sequential(h3, hyena, li), cast)()
+    torch.testing.assert_close(dict(filters.state_dict()), before, rtol=0, atol=0)
+    assert h3.to("meta", torch.bfloat16).ssm.log_step.is_meta
+
+
+def test_autocast_leaves_the_sine_network_in_float32():
+    filter = Hyena(4, max_length=100, device=DEVICE).filter
+    with torch.autocast(DEVICE, torch.bfloat16):
+        taps = filter.taps(100)
+    assert torch.equal(taps, filter.taps(100))
+
+
+def test_set_backend_reaches_nested_layers_and_filters(monkeypatch):
+    for op in OPS.values():
+        monkeypatch.setattr(op, "backends", dict(op.backends))
+        ops.register_backend(op.name, "mine", op.backends["reference"].run)
+    model = torch.nn.Sequential(
+        H3(8), Hyena(8, max_length=5, backend="mine"), Attention(8, heads=2), SwiGLU(8)
+    )
+
+    def ops_on_mine():
+        with record_backends() as used:
+            model(torch.randn(1, 5, 8))
+        return {op: names == {"mine"} for op, names in used.items() if "mine" in names}
+
+    assert ops_on_mine() == {"fft_conv": True, "fir_conv": False}
+    set_backend(model, "mine")
+    called = ["fir_conv", "modal_conv", "fft_conv", "attention", "swiglu"]
+    assert ops_on_mine() == dict.fromkeys(called, True)
+    set_backend(model, {"modal_conv": "mine"})
+    assert ops_on_mine() == {"modal_conv": True}
+
+
+@pytest.mark.parametrize(
+    ("layer", "options", "message"),
+    [
+        (H3, {"d_state": 7}, "d_state must be even"),
+        (H3, {"head_dim": 5}, "head_dim must divide d_model=12"),
+        (S4D, {"d_state": 0}, "d_state must be at least 2"),
+        (Hyena, {"max_length": 1e3}, "max_length must be an integer"),
+        (Hyena, {"max_length": 8, "order": 1}, "order must be at least 2"),
+        (Hyena, {"max_length": 8, "causal": "false"}, "causal must be True or False"),
+        (Hyena, {"max_length": 8, "window_shift": math.nan}, "window_shift must be finite"),
+        (HyenaMR, {"groups": 0}, "groups must be at least 1"),
+        (HyenaSE, {"groups": 5}, "groups must divide d_model=12"),
+        (Attention, {"heads": 5}, "heads must divide d_model=12"),
+        (Attention, {"heads": 6, "kv_heads": 4}, "kv_heads must divide heads=6"),
+        (Attention, {"heads": 4}, "rotary needs d_model / heads to be even"),
+        (Attention, {"heads": 2, "window": 0}, "window must be at least 1"),
+        (Attention, {"heads": 2, "rotary_base": "1e4"}, "rotary_base must be a number"),
+        (SwiGLU, {"hidden": True}, "hidden must be an integer"),
+        (MLP, {"hidden": 0}, "hidden must be at least 1"),
+    ],
+)
+def test_bad_options_are_named(layer, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        layer(12, **options)
