@@ -1,0 +1,8 @@
+"""Whole models, built from any pattern of mixers."""
+
+from hyenakit.models.backbone import Backbone
+from hyenakit.models.language_model import LanguageModel
+from hyenakit.models.loading import load
+from hyenakit.models.tokenizer import ByteTokenizer
+
+__all__ = ["Backbone", "ByteTokenizer", "LanguageModel", "load"]

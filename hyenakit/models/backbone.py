@@ -1,0 +1,87 @@
+"""The stack of residual blocks that turns token ids into features."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor, nn
+
+from hyenakit.layers import SwiGLU
+
+Factory = Callable[[int], nn.Module]
+"""Makes a layer of a given width that maps (batch, length, d_model) to the same shape."""
+
+NORM_EPS = 1e-5
+
+
+class Block(nn.Module):
+    """A mixer along the length, then a feed-forward layer, each on a normalised residual branch."""
+
+    def __init__(self, d_model: int, mixer: nn.Module, ffn: nn.Module) -> None:
+        super().__init__()
+        self.mixer_norm = nn.RMSNorm(d_model, eps=NORM_EPS)
+        self.mixer = mixer
+        self.ffn_norm = nn.RMSNorm(d_model, eps=NORM_EPS)
+        self.ffn = ffn
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.mixer(self.mixer_norm(x))
+        return x + self.ffn(self.ffn_norm(x))
+
+
+class Backbone(nn.Module):
+    """An embedding, `depth` blocks and a norm. `pattern` names each block's mixer, and repeats."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        d_model: int,
+        depth: int,
+        *,
+        mixers: Mapping[str, Factory],
+        pattern: Sequence[str],
+        ffn: Factory = SwiGLU,
+    ) -> None:
+        super().__init__()
+        for name, size in {"vocab_size": vocab_size, "d_model": d_model, "depth": depth}.items():
+            if not isinstance(size, int) or size < 1:
+                raise ValueError(f"{name} must be a positive integer, got {size!r}")
+        if isinstance(pattern, str) or not pattern:
+            raise ValueError(f"pattern must be a non-empty list of mixer names, got {pattern!r}")
+        for name in pattern:
+            if name not in mixers:
+                raise ValueError(
+                    f"pattern has an unknown mixer {name!r}; choose from {', '.join(mixers)}"
+                )
+        self.vocab_size, self.d_model, self.depth = vocab_size, d_model, depth
+        self.pattern = tuple(pattern[:depth])
+        self.embedding = nn.Embedding(vocab_size, d_model)
+        self.blocks = nn.ModuleList(
+            Block(d_model, mixers[name](d_model), ffn(d_model))
+            for name in islice(cycle(pattern), depth)
+        )
+        self.norm = nn.RMSNorm(d_model, eps=NORM_EPS)
+
+    @property
+    def max_length(self) -> int | None:
+        """The longest input that every mixer takes, or None if there is no limit."""
+        limits = (getattr(block.mixer, "max_length", None) for block in self.blocks)
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """(batch, length) token ids to (batch, length, d_model) features."""
+        check_ids(ids)
+        x = self.embedding(ids)
+        for block in self.blocks:
+            x = block(x)
+        return self.norm(x)
+
+
+def check_ids(ids: Tensor) -> None:
+    if not isinstance(ids, Tensor):
+        raise TypeError(f"ids must be a (batch, length) tensor, got a {type(ids).__name__}")
+    if ids.ndim != 2 or ids.dtype not in (torch.int64, torch.int32):
+        raise ValueError(
+            "ids must be a (batch, length) tensor of int64 or int32, "
+            f"got {ids.dtype} of shape {tuple(ids.shape)}"
+        )

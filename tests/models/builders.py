@@ -1,0 +1,43 @@
+"""Small models for the tests of this folder."""
+
+from functools import partial
+
+import torch
+from torch import nn
+
+from hyenakit import layers
+from hyenakit.models import LanguageModel
+from tests.support import DEVICE
+
+MIXERS = {
+    "h3": partial(layers.H3, d_state=4, head_dim=2),
+    "s4d": partial(layers.S4D, d_state=4),
+    "hyena": partial(layers.Hyena, max_length=12, filter_width=4),
+    "se": layers.HyenaSE,
+    "mr": partial(layers.HyenaMR, groups=2),
+    "li": layers.HyenaLI,
+    "attention": partial(layers.Attention, heads=2, kv_heads=1, window=5),
+}
+
+
+class RunningMean(nn.Module):
+    """A user's own mixer, with a tied weight."""
+
+    def __init__(self, d_model):
+        super().__init__()
+        self.first, self.second = nn.Linear(d_model, d_model), nn.Linear(d_model, d_model)
+        self.second.weight = self.first.weight
+
+    def forward(self, x):
+        counts = torch.arange(1, x.shape[1] + 1, device=x.device)[:, None]
+        return self.second(self.first(x).cumsum(1) / counts)
+
+
+def small_model(pattern=tuple(MIXERS), *, vocab_size=256, depth=None, mixers=MIXERS, **keywords):
+    depth = depth or len(pattern)
+    model = LanguageModel(vocab_size, 8, depth, mixers=mixers, pattern=pattern, **keywords)
+    return model.to(DEVICE).eval()
+
+
+def random_ids(batch=2, length=9, vocab_size=256):
+    return torch.randint(vocab_size, (batch, length), device=DEVICE)

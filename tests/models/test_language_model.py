@@ -1,0 +1,106 @@
+import pytest
+import torch
+
+from hyenakit import layers
+from hyenakit.models import ByteTokenizer, LanguageModel
+from tests.models.builders import MIXERS, RunningMean, random_ids, small_model
+from tests.support import DEVICE, relative_error
+
+
+def test_logits_follow_the_pre_norm_residual_equations():
+    model, ids = small_model(["h3", "attention"]).double(), random_ids()
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            torch.nn.init.normal_(parameter)
+
+    def norm(x, module):
+        return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * module.weight
+
+    x = model.backbone.embedding.weight[ids]
+    for block in model.backbone.blocks:
+        x = x + block.mixer(norm(x, block.mixer_norm))
+        x = x + block.ffn(norm(x, block.ffn_norm))
+    want = norm(x, model.backbone.norm) @ model.head.weight.T
+    assert relative_error(model(ids), want) < 1e-6
+
+
+def test_the_pattern_repeats_over_the_depth():
+    blocks = small_model(["h3", "attention"], depth=5, ffn=layers.MLP).backbone.blocks
+    assert [type(b.mixer).__name__ for b in blocks] == ["H3", "Attention"] * 2 + ["H3"]
+    assert blocks[0].mixer is not blocks[2].mixer
+    assert {type(b.ffn) for b in blocks} == {layers.MLP}
+
+
+def test_a_token_changes_only_its_own_and_later_logits():
+    model, ids = small_model(), random_ids()
+    changed = ids.clone()
+    changed[:, 5] = (ids[:, 5] + 1) % 256
+    difference = (model(ids) - model(changed)).abs().amax(dim=(0, 2))
+    assert difference[:5].max() < 1e-4 < difference[5:].min()
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"pattern": ["h3", "mamba"]}, "unknown mixer 'mamba'; choose from h3"),
+        ({"pattern": []}, "non-empty list"),
+        ({"pattern": "h3"}, "non-empty list"),
+        ({"depth": 0}, "depth must be a positive integer"),
+    ],
+)
+def test_bad_arguments_are_named(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        LanguageModel(256, 8, **{"depth": 1, "pattern": ["h3"], **keywords}, mixers=MIXERS)
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        (torch.zeros(4, dtype=torch.long), r"ids must be a \(batch, length\)"),
+        (torch.zeros(1, 4), "got torch.float32"),
+        (torch.zeros(1, 13, dtype=torch.long), "max_length"),
+    ],
+)
+def test_bad_ids_are_refused(ids, message):
+    with pytest.raises(ValueError, match=message):
+        small_model(["hyena"])(ids.to(DEVICE))
+
+
+@pytest.mark.parametrize(("pattern", "context"), [(["h3"], 99), (["hyena", "attention"], 12)])
+def test_greedy_generation_takes_the_best_token_given_what_fits(pattern, context):
+    model, prompt = small_model(pattern), random_ids()
+    ids = model.generate(prompt, 7, temperature=0)
+    assert ids.shape == (2, 16)
+    assert torch.equal(ids[:, :9], prompt)
+    for t in range(9, 16):
+        assert torch.equal(ids[:, t], model(ids[:, max(t - context, 0) : t])[:, -1].argmax(-1))
+
+
+def test_samples_follow_the_tempered_softmax():
+    model = small_model(["own"], vocab_size=4, mixers={"own": RunningMean})
+    prompt = random_ids(1, 2, vocab_size=4)
+    drawn = model.generate(prompt.expand(20_000, -1), 1, temperature=0.4)[:, -1]
+    want = (model(prompt)[0, -1].double() / 0.4).softmax(-1)
+    assert (drawn.bincount(minlength=4) / 20_000 - want).abs().max() < 0.015
+
+
+@pytest.mark.parametrize(
+    ("length", "tokens", "temperature", "message"),
+    [
+        (0, 1, 1.0, "at least one token"),
+        (13, 1, 1.0, "13 tokens, past max_length=12"),
+        (2, -1, 1.0, "max_new_tokens"),
+        (2, 1, -1.0, "temperature"),
+    ],
+)
+def test_generate_refuses_bad_arguments(length, tokens, temperature, message):
+    with pytest.raises(ValueError, match=message):
+        small_model(["hyena"]).generate(random_ids(1, length), tokens, temperature=temperature)
+
+
+def test_the_tokenizer_is_utf8():
+    tokenizer = ByteTokenizer()
+    assert tokenizer.encode("aé\r\n") == [0x61, 0xC3, 0xA9, 0x0D, 0x0A]
+    assert tokenizer.decode(torch.tensor([0x61, 0xC3, 0xA9, 0xFF])) == "aé\ufffd"
+    with pytest.raises(ValueError, match="one sequence"):
+        tokenizer.decode(torch.zeros(1, 2, dtype=torch.long))
