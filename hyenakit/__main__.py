@@ -1,0 +1,6 @@
+"""`python -m hyenakit`."""
+
+from hyenakit.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,5 @@
+"""The `hyenakit` command."""
+
+from hyenakit.cli.entry import main
+
+__all__ = ["main"]

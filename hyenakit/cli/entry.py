@@ -1,0 +1,33 @@
+"""Parses the command line, runs a command and reports what the user can mend."""
+
+import argparse
+import io
+import signal
+import sys
+from collections.abc import Sequence
+
+from hyenakit import __version__
+from hyenakit.cli import info, train
+from hyenakit.errors import DivergedError, InputError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    parser = argparse.ArgumentParser(
+        prog="hyenakit", description="Hyena- and H3-style sequence models."
+    )
+    parser.add_argument("--version", action="version", version=f"hyenakit {__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    for command in (train, info):
+        command.register(commands)
+    arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Not every stream can encode a plot or a sample.
+    try:
+        arguments.run(arguments)
+    except (InputError, DivergedError) as error:
+        print(f"hyenakit: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0

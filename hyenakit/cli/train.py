@@ -1,0 +1,65 @@
+"""`hyenakit train`. Lightning is slow to import, so only this command does, once it runs."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+USAGE = """\
+usage: hyenakit train [key=value ...]
+
+Train a language model on bytes. For example:
+
+  hyenakit train
+  hyenakit train model=h3 data.path=book.txt data.length=512 output=runs/book
+
+Presets:      model={presets}
+Experiments:  experiment={experiments}
+Mixers:       {mixers}
+
+Keys, with their defaults:
+{keys}"""
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("train", help="train a language model", add_help=False)
+    parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from hyenakit.training import compose, train
+
+    if arguments.help:
+        print(usage())
+    else:
+        train(compose(arguments.overrides))
+
+
+def usage() -> str:
+    from hyenakit.training.config import compose, options
+    from hyenakit.training.schema import leaves
+
+    keys = []
+    for name, value, declared in leaves(compose()):
+        meaning = declared.metadata["meaning"]
+        if isinstance(value, dict):
+            keys += [f"  {name:<36} {meaning}", *(f"    {s}" for s in _settings(name, value))]
+        else:
+            keys += [f"  {setting:<36} {meaning}" for setting in _settings(name, value)]
+    return USAGE.format(
+        presets="|".join(options("model")),
+        experiments="|".join(options("experiment")),
+        mixers=", ".join(options("mixer")),
+        keys="\n".join(keys),
+    )
+
+
+def _settings(key: str, value: Any) -> Iterator[str]:
+    """`key=value` for each value under `key`, as one would type it."""
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _settings(f"{key}.{name}", inner)
+    else:
+        yield f"{key}=" + json.dumps(value, separators=(",", ":")).replace('"', "")

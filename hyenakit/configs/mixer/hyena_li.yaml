@@ -1,0 +1,2 @@
+# @package model.mixers.hyena_li
+_target_: hyenakit.layers.HyenaLI

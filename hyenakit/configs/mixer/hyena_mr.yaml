@@ -1,0 +1,3 @@
+# @package model.mixers.hyena_mr
+_target_: hyenakit.layers.HyenaMR
+groups: null

@@ -1,0 +1,3 @@
+# @package model.mixers.hyena_se
+_target_: hyenakit.layers.HyenaSE
+groups: null

@@ -1,0 +1,1 @@
+pattern: [hyena_se, hyena_mr, hyena_li, attention]

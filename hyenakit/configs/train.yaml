@@ -1,0 +1,20 @@
+# `hyenakit train --help` says what each key means.
+defaults:
+  - _self_
+  - mixer: [h3, s4d, hyena, hyena_se, hyena_mr, hyena_li, attention]
+  - model: hybrid
+  - data: text
+  - optimizer: adamw
+  - trainer: single
+  - experiment: null
+
+model:
+  d_model: 64
+  depth: 4
+  ffn:
+    _target_: hyenakit.layers.SwiGLU
+    hidden: null
+
+backend: auto
+seed: 0
+output: null

@@ -1,0 +1,150 @@
+"""A config to a device, a model and data. Whatever can be refused is refused here."""
+
+import inspect
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from torch import Tensor, nn
+
+from hyenakit import data
+from hyenakit.errors import InputError
+from hyenakit.layers import set_backend
+from hyenakit.models import ByteTokenizer, LanguageModel
+from hyenakit.models.backbone import Factory
+from hyenakit.ops.dispatch import AUTO, record_backends
+from hyenakit.training import schema
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    bf16: bool
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+
+@dataclass(frozen=True)
+class Splits:
+    source: str
+    train: Tensor
+    val: Tensor
+    skipped: list[Path]
+
+
+def choose_hardware(config: schema.Trainer) -> Hardware:
+    cuda = config.accelerator != "cpu" and torch.cuda.is_available()
+    if not cuda and config.accelerator not in ("auto", "cpu"):
+        raise InputError(f"trainer.accelerator is {config.accelerator}, but torch finds no GPU")
+    native_bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    if cuda and not native_bf16 and config.precision == "bf16-mixed":
+        raise InputError("trainer.precision is bf16-mixed, but this GPU has no bfloat16")
+    bf16 = native_bf16 if config.precision == "auto" else config.precision == "bf16-mixed"
+    return Hardware(torch.device("cuda:0" if cuda else "cpu"), bf16)
+
+
+def read_splits(config: schema.Data) -> Splits:
+    corpus = data.standard_library() if config.path is None else _read(config.path)
+    if config.val_path is None:
+        cut = int(len(corpus.tokens) * (1 - config.val_fraction))
+        train, val = corpus.tokens[:cut], corpus.tokens[cut:]
+        val_name, skipped = corpus.name, corpus.skipped
+    else:
+        held_out = _read(config.val_path)
+        train, val = corpus.tokens, held_out.tokens
+        val_name, skipped = held_out.name, corpus.skipped + held_out.skipped
+    if len(train) <= config.length:
+        raise InputError(
+            f"{corpus.name} is too short: it gives {len(train)} bytes to train on, "
+            f"and data.length={config.length} needs {config.length + 1}"
+        )
+    if len(val) < 2:
+        raise InputError(f"{val_name} is too short: it gives under 2 bytes to validate on")
+    return Splits(corpus.name, train, val, skipped)
+
+
+def _read(path: str) -> data.Corpus:
+    return data.read_corpus(local_path(path))
+
+
+def local_path(path: str) -> Path:
+    """Expand ~ as a shell would: `~notes.txt` stays a file name if there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def build_model(config: schema.Config) -> LanguageModel:
+    spec = config.model
+    mixers = {name: _factory(f"model.mixers.{name}", layer) for name, layer in spec.mixers.items()}
+    ffn = _factory("model.ffn", spec.ffn)
+    vocab_size = ByteTokenizer.vocab_size
+    with _blame("model", settings=["pattern"]):
+        model = LanguageModel(
+            vocab_size, spec.d_model, spec.depth, mixers=mixers, pattern=spec.pattern, ffn=ffn
+        )
+    try:
+        set_backend(model, config.backend)
+    except (TypeError, ValueError) as error:
+        raise InputError(str(error)) from error
+    limit = model.backbone.max_length
+    if limit is not None and config.data.length > limit:
+        raise InputError(f"data.length={config.data.length} is past a mixer's max_length={limit}")
+    for name, block in zip(model.backbone.pattern, model.backbone.blocks, strict=False):
+        if not getattr(block.mixer, "causal", True):
+            raise InputError(f"model.mixers.{name} must be causal, or it sees the token to predict")
+    return model
+
+
+def _factory(key: str, layer: dict[str, Any]) -> Factory:
+    if "_target_" not in layer:
+        raise InputError(f"{key} needs a _target_: the dotted name of its class")
+    try:
+        partial = instantiate(layer, _partial_=True, _convert_="all")
+    except InstantiationException as error:
+        if not isinstance(error.__cause__, ImportError | ValueError):
+            raise
+        reason = str(error.__cause__).splitlines()[:2]
+        raise InputError(f"{key}._target_: {' '.join(reason)}") from error
+    try:
+        inspect.signature(partial.func).bind(0, **partial.keywords)
+    except TypeError as error:
+        raise InputError(f"{key}: {layer['_target_']} {error}") from error
+
+    def build(d_model: int) -> nn.Module:
+        with _blame(key, settings=["d_model", *partial.keywords]):
+            return partial(d_model)
+
+    return build
+
+
+@contextmanager
+def _blame(key: str, settings: list[str]) -> Iterator[None]:
+    """Report an error that names one of the user's settings. Any other is a bug, and passes on."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if isinstance(error, InputError) or set(re.findall(r"\w+", str(error))).isdisjoint(
+            settings
+        ):
+            raise
+        raise InputError(f"{key}: {error}") from error
+
+
+def probe_backends(model: LanguageModel, ids: Tensor, hardware: Hardware) -> dict[str, str]:
+    """Run one batch as training will, and name the backend that each op ran on."""
+    model, ids = model.to(hardware.device), ids.to(hardware.device)
+    with hardware.autocast(), record_backends() as used:
+        try:
+            model(ids)
+        except ValueError as error:
+            set_backend(model, AUTO)
+            model(ids)  # If this fails too, the choice of backend was not the cause.
+            raise InputError(str(error)) from error
+    return {op: "+".join(sorted(names)) for op, names in sorted(used.items())}

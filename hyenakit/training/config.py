@@ -1,0 +1,79 @@
+"""Command-line overrides to a typed config, through Hydra."""
+
+from collections.abc import Sequence
+from functools import reduce
+from importlib.resources import files
+from typing import cast
+
+import hydra
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
+
+from hyenakit.errors import InputError
+from hyenakit.training.schema import Config
+
+CONFIGS = "hyenakit.configs"
+
+# Hydra's grammar rejects or rewrites ordinary file names, so these values never pass through it.
+PATH_KEYS = ("data.path", "data.val_path", "output")
+
+
+def compose(overrides: Sequence[str] = ()) -> Config:
+    """The default config with Hydra overrides, such as `model=h3` or `data.length=2048`."""
+    paths, for_hydra = {}, []
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals and not key.startswith("~"):
+            raise InputError(f"expected key=value, such as data.path=FILE, got {override!r}")
+        if key.lstrip("+") in PATH_KEYS:
+            paths[key.lstrip("+")] = None if value == "null" else value
+            override = f"{key.lstrip('+')}=null"
+        for_hydra.append(override)
+    config = _typed(_compose(for_hydra))
+    for key, path in paths.items():
+        *sections, name = key.split(".")
+        setattr(reduce(getattr, sections, config), name, path)
+    return config
+
+
+def options(group: str) -> list[str]:
+    """The names that a config group, such as `model`, offers."""
+    names = (file.name for file in (files(CONFIGS) / group).iterdir())
+    return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
+
+
+def _compose(overrides: list[str]) -> DictConfig:
+    try:
+        with hydra.initialize_config_module(CONFIGS, version_base="1.3"):
+            return hydra.compose("train", overrides)
+    except MissingConfigException as error:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        choices = f"; choose from {', '.join(error.options)}" if error.options else ""
+        raise InputError(f"unknown {group or 'config'} {name!r}{choices}") from error
+    except HydraException as error:
+        cause = error.__cause__
+        if isinstance(cause, KeyError | AttributeError):
+            raise _unknown_key(cause) from error
+        raise InputError(_first_line(error, getattr(error, "override", None))) from error
+
+
+def _typed(composed: DictConfig) -> Config:
+    try:
+        merged = OmegaConf.merge(OmegaConf.structured(Config), composed)
+        return cast(Config, OmegaConf.to_object(merged))
+    except ConfigKeyError as error:
+        raise _unknown_key(error) from error
+    except OmegaConfBaseException as error:
+        raise InputError(_first_line(error, error.full_key)) from error
+
+
+def _unknown_key(error: Exception) -> InputError:
+    key = getattr(error, "full_key", error)
+    return InputError(f"unknown key '{key}'; `hyenakit train --help` lists the keys")
+
+
+def _first_line(error: Exception, subject: str | None) -> str:
+    """Hydra's and OmegaConf's messages go on to list their internals."""
+    line = str(error).partition("\n")[0]
+    return f"{subject}: {line}" if subject else line

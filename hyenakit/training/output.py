@@ -1,0 +1,34 @@
+"""The folder that a run writes to."""
+
+from datetime import datetime
+from pathlib import Path
+from secrets import token_hex
+
+from hyenakit.errors import InputError
+from hyenakit.training.assembly import local_path
+
+RUN_FILES = ("checkpoints", "logs", "model", "metrics.json")
+
+
+def claim(output: str | None) -> Path:
+    """Create the run's folder: `output` unless it holds a run, or a new one under runs/."""
+    try:
+        folder = _fresh() if output is None else local_path(output)
+        for name in RUN_FILES:
+            if (folder / name).exists():
+                raise InputError(
+                    f"{folder} already holds a run ({name} exists); "
+                    "choose another output, or remove it"
+                )
+        (folder / "checkpoints").mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"cannot write to {output or 'runs'}: {error.strerror}") from error
+    return folder
+
+
+def _fresh() -> Path:
+    Path("runs").mkdir(exist_ok=True)
+    # The random suffix keeps apart the runs that start in the same second.
+    folder = Path("runs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{token_hex(2)}")
+    folder.mkdir()
+    return folder

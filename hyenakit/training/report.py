@@ -1,0 +1,85 @@
+"""What a run prints before and after training."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import plotille  # type: ignore[import-untyped, unused-ignore]
+import torch
+
+from hyenakit.models import ByteTokenizer, LanguageModel
+from hyenakit.training import schema
+from hyenakit.training.assembly import Hardware, Splits
+
+PROMPT_TOKENS, SAMPLE_TOKENS, SAMPLE_TEMPERATURE = 32, 256, 0.7
+
+# Every control character but tab and newline, and those that reorder the text around them.
+CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey instead of showing."""
+    return CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def opening(
+    config: schema.Config, metrics: dict[str, Any], splits: Splits, hardware: Hardware
+) -> str:
+    model, cuda = config.model, hardware.device.type == "cuda"
+    device = torch.cuda.get_device_name(hardware.device) if cuda else "CPU"
+    rows = {
+        "model": f"{metrics['parameters']:,} parameters, width {model.d_model}, "
+        f"depth {model.depth}: {', '.join(model.pattern[: model.depth])}",
+        "data": f"{splits.source}: {len(splits.train):,} bytes to train on, "
+        f"{len(splits.val):,} to validate",
+        "skipped": _skipped(splits.skipped),
+        "training": f"{config.trainer.max_steps:,} steps of {config.data.batch_size} x "
+        f"{config.data.length} bytes on {device}, {'bfloat16' if hardware.bf16 else 'float32'}",
+        "backends": ", ".join(f"{op}={name}" for op, name in metrics["backends"].items()),
+    }
+    return _table(rows) + "\n"
+
+
+def closing(metrics: dict[str, Any], output: Path) -> str:
+    rows = {
+        "loss": f"{metrics['train_loss']:.3f} in training, {metrics['val_loss']:.3f} on the whole "
+        "validation split, in nats per byte",
+        "speed": f"{metrics['tokens_per_second']:,.0f} tokens per second",
+        "saved": str(output / "model"),
+    }
+    return _table(rows)
+
+
+def _table(rows: dict[str, str]) -> str:
+    return printable("\n".join(f"{name:<10}{value}" for name, value in rows.items() if value))
+
+
+def _skipped(files: list[Path], shown: int = 3) -> str:
+    more = f" and {len(files) - shown} more" if len(files) > shown else ""
+    return f"not text: {', '.join(map(str, files[:shown]))}{more}" if files else ""
+
+
+def plot(losses: dict[int, float]) -> str:
+    """The training loss against the step, in braille dots."""
+    figure = plotille.Figure()
+    figure.width, figure.height, figure.origin, figure.with_colors = 50, 10, False, False
+    figure.x_label, figure.y_label = "step", "loss"
+    figure.x_ticks_fkt = lambda step, _: f"{step:g}"
+    figure.y_ticks_fkt = lambda loss, _: f"{loss:.2f}"
+    figure.set_x_limits(0, max(losses))
+    figure.plot(list(losses), list(losses.values()))
+    blank = "\N{BRAILLE PATTERN BLANK}"
+    return "\n".join(line.rstrip() for line in figure.show().replace(blank, " ").splitlines())
+
+
+def sample(model: LanguageModel, splits: Splits, length: int, hardware: Hardware) -> str:
+    """Continue the start of the validation text, with no more context than training had."""
+    ids = splits.val[None, :PROMPT_TOKENS].to(hardware.device, torch.int64)
+    prompt_length = ids.shape[1]
+    model.to(hardware.device).eval()
+    with hardware.autocast():
+        for _ in range(SAMPLE_TOKENS):
+            window = model.generate(ids[:, -length:], 1, temperature=SAMPLE_TEMPERATURE)
+            ids = torch.cat([ids, window[:, -1:]], dim=1)
+    text = printable(ByteTokenizer().decode(ids[0]))
+    return f"Sample (the first {prompt_length} bytes are the prompt):\n\n{text}"

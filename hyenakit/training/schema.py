@@ -1,0 +1,96 @@
+"""Every key of a run's config: its type, meaning and range. The values are in hyenakit/configs."""
+
+# ruff: noqa: RUF009 (`key` declares a field, not a default)
+
+from collections.abc import Callable, Iterator
+from dataclasses import Field, dataclass, field, fields, is_dataclass
+from math import inf
+from typing import Any
+
+from hyenakit.errors import InputError
+
+Rule = tuple[str, Callable[[Any], bool]]
+
+COUNT: Rule = ("1 or more", lambda x: x >= 1)
+POSITIVE: Rule = ("above 0 and finite", lambda x: 0 < x < inf)
+NOT_NEGATIVE: Rule = ("0 or more, and finite", lambda x: 0 <= x < inf)
+FRACTION: Rule = ("from 0 to 1", lambda x: 0 <= x <= 1)
+PROPER_FRACTION: Rule = ("above 0 and below 1", lambda x: 0 < x < 1)
+BETAS: Rule = ("two numbers in [0, 1)", lambda x: len(x) == 2 and all(0 <= b < 1 for b in x))
+SEED: Rule = ("from 0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
+PATH: Rule = ("a path or null", lambda x: x != "")
+
+
+def one_of(*choices: str) -> Rule:
+    return f"one of {', '.join(choices)}", lambda x: x in choices
+
+
+def key(meaning: str, rule: Rule | None = None) -> Any:
+    return field(metadata={"meaning": meaning, "rule": rule})
+
+
+@dataclass
+class Model:
+    d_model: int = key("width", COUNT)
+    depth: int = key("number of blocks", COUNT)
+    pattern: list[str] = key("the mixer of each block, repeated over the depth")
+    mixers: dict[str, dict[str, Any]] = key("each mixer's class and keywords")
+    ffn: dict[str, Any] = key("the feed-forward layer's class and keywords")
+
+
+@dataclass
+class Data:
+    path: str | None = key("a text file or a folder of them; null: Python's own source", PATH)
+    val_path: str | None = key("validation text; null: the end of data.path", PATH)
+    val_fraction: float = key("how much of data.path is held out", PROPER_FRACTION)
+    length: int = key("tokens in a sequence", COUNT)
+    batch_size: int = key("sequences in a step", COUNT)
+
+
+@dataclass
+class Optimizer:
+    lr: float = key("AdamW's peak learning rate", POSITIVE)
+    betas: list[float] = key("AdamW's betas", BETAS)
+    weight_decay: float = key("not applied to filters, norms or biases", NOT_NEGATIVE)
+    warmup_fraction: float = key("share of the steps spent in linear warm-up", FRACTION)
+    final_lr_fraction: float = key("where the cosine decay ends, as a share of lr", FRACTION)
+
+
+@dataclass
+class Trainer:
+    max_steps: int = key("optimizer steps", COUNT)
+    accelerator: str = key("auto, cpu or cuda", one_of("auto", "cpu", "cuda", "gpu"))
+    precision: str = key("auto, 32-true or bf16-mixed", one_of("auto", "32-true", "bf16-mixed"))
+    gradient_clip_val: float = key("largest gradient norm; 0: no clipping", NOT_NEGATIVE)
+    log_every_n_steps: int = key("steps between log rows", COUNT)
+    val_check_interval: int = key("steps between validations and checkpoints", COUNT)
+    val_batches: int = key("batches in each validation but the last, which is whole", COUNT)
+
+
+@dataclass
+class Config:
+    model: Model
+    data: Data
+    optimizer: Optimizer
+    trainer: Trainer
+    backend: Any = key("a name, or one per op: {fft_conv:reference}")
+    seed: int = key("decides the initial weights and the batches", SEED)
+    output: str | None = key("the run's folder; null: a new one under runs/", PATH)
+
+
+def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:
+    """The dotted name, value and declaration of each key."""
+    for declared in fields(section):
+        name, value = prefix + declared.name, getattr(section, declared.name)
+        if is_dataclass(value):
+            yield from leaves(value, f"{name}.")
+        else:
+            yield name, value, declared
+
+
+def check_ranges(config: Config) -> None:
+    for name, value, declared in leaves(config):
+        if rule := declared.metadata["rule"]:
+            expected, holds = rule
+            if not holds(value):
+                raise InputError(f"{name} must be {expected}, got {value!r}")

@@ -1,0 +1,192 @@
+import csv
+import json
+import math
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import hyenakit
+from hyenakit.errors import DivergedError
+from hyenakit.training import assembly, callbacks, compose, report, train
+from hyenakit.training.config import options
+from hyenakit.training.task import NextToken
+from tests.support import DEVICE
+from tests.training.tiny import TEXT, TINY
+
+ONE_BLOCK = ["model=transformer", "model.depth=1"]
+MIXERS = {
+    "h3": {"H3"},
+    "hybrid": {"H3", "Hyena", "Attention"},
+    "hyena": {"Hyena"},
+    "striped": {"HyenaSE", "HyenaMR", "HyenaLI", "Attention"},
+    "transformer": {"Attention"},
+}
+
+
+def run(*overrides):
+    return train(compose([*TINY, *overrides]))
+
+
+def logged(column):
+    rows = csv.DictReader(Path("out/logs/metrics.csv").read_text().splitlines())
+    return {int(row["step"]): float(row[column]) for row in rows if row[column]}
+
+
+def checkpoint():
+    return torch.load("out/checkpoints/last.ckpt", map_location="cpu", weights_only=True)
+
+
+@pytest.mark.parametrize("preset", options("model"))
+def test_every_preset_learns(preset):
+    metrics = run(f"model={preset}", "trainer.max_steps=8", "optimizer.lr=0.02")
+    assert metrics["val_loss"] < math.log(256) - 1
+    blocks = hyenakit.load("out/model").backbone.blocks
+    assert {type(block.mixer).__name__ for block in blocks} == MIXERS[preset]
+
+
+@pytest.mark.parametrize("experiment", options("experiment"))
+def test_every_experiment_learns(experiment):
+    metrics = run(f"experiment={experiment}", "trainer.max_steps=8", "optimizer.lr=0.02")
+    assert metrics["val_loss"] < math.log(256) - 1
+
+
+def test_shakespeare_keeps_to_its_budget():
+    config = compose(["experiment=shakespeare", "data.path=text.txt"])
+    assert sum(p.numel() for p in assembly.build_model(config).parameters()) <= 900_000
+    assert (config.trainer.max_steps, config.data.batch_size, config.data.length) == (2000, 12, 64)
+
+
+def test_a_run_leaves_its_model_metrics_logs_and_checkpoint(capsys):
+    metrics = run(
+        *ONE_BLOCK,
+        "backend={attention:reference}",
+        "trainer.max_steps=5",
+        "trainer.val_check_interval=2",
+        "trainer.log_every_n_steps=3",
+    )
+    model = hyenakit.load("out/model")
+    assert json.loads(Path("out/metrics.json").read_text()) == metrics
+    assert metrics["step"] == 5
+    assert metrics["parameters"] == sum(p.numel() for p in model.parameters())
+    assert set(metrics["backends"]) == {"attention", "swiglu"}
+    assert metrics["backends"]["attention"] == "reference"
+
+    assert (list(logged("train_loss")), list(logged("val_loss_estimate"))) == ([3, 5], [2, 4])
+    assert logged("train_loss")[5] == metrics["train_loss"]
+    (event,) = EventAccumulator("out/logs").Reload().Scalars("val_loss")
+    assert (event.step, event.value) == (5, pytest.approx(metrics["val_loss"]))
+
+    saved = checkpoint()
+    assert (saved["format"], saved["format_version"]) == ("hyenakit-checkpoint", 1)
+    assert saved["global_step"] == saved["optimizer_states"][0]["state"][0]["step"] == 5
+    assert saved["hyper_parameters"]["data"]["path"] == "text.txt"
+    assert torch.equal(saved["state_dict"]["model.head.weight"], model.head.weight)
+
+    out = capsys.readouterr().out
+    for part in ["attention=reference", "(step)", "Sample", f"{metrics['val_loss']:.3f}"]:
+        assert part in out
+    assert out.endswith(f"{Path('out/model')}\n")
+
+
+@pytest.mark.parametrize("own_file", [False, True])
+def test_val_loss_is_the_mean_over_the_whole_split(own_file):
+    held_out = TEXT[::-1][:75] if own_file else TEXT[445:]
+    Path("val.txt").write_bytes(held_out)
+    val_path = "val.txt" if own_file else "null"
+    metrics = run(
+        *ONE_BLOCK,
+        f"data.val_path={val_path}",
+        "trainer.val_batches=1",
+        "trainer.precision=32-true",
+    )
+    model, ids = hyenakit.load("out/model", dtype=torch.float64), torch.tensor(list(held_out))
+    logits = torch.cat([model(window[None])[0] for window in ids[:-1].split(16)])
+    assert metrics["val_loss"] == pytest.approx(F.cross_entropy(logits, ids[1:]).item(), rel=1e-5)
+
+
+def test_training_never_sees_the_validation_split():
+    splits = assembly.read_splits(compose([*TINY, "data.val_fraction=0.2"]).data)
+    assert (bytes(splits.train.tolist()), bytes(splits.val.tolist())) == (TEXT[:396], TEXT[396:])
+
+
+def test_the_rate_warms_up_then_follows_a_cosine():
+    schedule = ["lr=0.01", "warmup_fraction=0.34", "final_lr_fraction=0.2"]
+    steps = ["trainer.max_steps=6", "trainer.log_every_n_steps=1"]
+    run(*ONE_BLOCK, *steps, *(f"optimizer.{setting}" for setting in schedule))
+    want = [0.005, 0.01, 0.01, 0.006 + 0.004 * 0.5**0.5, 0.006, 0.006 - 0.004 * 0.5**0.5]
+    assert list(logged("lr").values()) == pytest.approx(want)
+
+
+def test_the_seed_decides_the_run_and_each_run_gets_a_fresh_folder():
+    same = [*ONE_BLOCK, "output=null", "trainer.accelerator=cpu"]
+    first, again, other = (run(*same, f"seed={seed}")["val_loss"] for seed in (1, 1, 2))
+    assert first == again != other
+    assert len(list(Path("runs").glob("*/model/config.json"))) == 3
+
+
+@pytest.mark.parametrize("precision", ["auto", "32-true", "bf16-mixed"])
+def test_every_forward_runs_in_the_chosen_precision(precision, monkeypatch):
+    native = DEVICE == "cuda" and torch.cuda.get_device_capability()[0] >= 8
+    if precision == "bf16-mixed" and DEVICE == "cuda" and not native:
+        pytest.skip("this GPU has no bfloat16")
+    seen, forward = set(), hyenakit.models.LanguageModel.forward
+
+    def spy(model, ids):
+        logits = forward(model, ids)
+        seen.add((logits.device.type, logits.dtype))
+        return logits
+
+    monkeypatch.setattr(hyenakit.models.LanguageModel, "forward", spy)
+    run(*ONE_BLOCK, f"trainer.precision={precision}")
+    bf16 = precision == "bf16-mixed" or (precision == "auto" and native)
+    assert seen == {(DEVICE, torch.bfloat16 if bf16 else torch.float32)}
+
+
+def test_throughput_leaves_out_the_first_steps_and_validation(monkeypatch):
+    clock, loss = [0.0], NextToken.loss
+
+    def spend(task, batch):
+        clock[0] += 1 if task.training and task.global_step >= 10 else 1000
+        return loss(task, batch)
+
+    monkeypatch.setattr(NextToken, "loss", spend)
+    monkeypatch.setattr(callbacks, "perf_counter", lambda: clock[0])
+    metrics = run(*ONE_BLOCK, "trainer.max_steps=25", "trainer.val_check_interval=7")
+    assert metrics["tokens_per_second"] == 2 * 16
+
+
+@pytest.mark.parametrize("last_step", [3, 9])
+def test_a_diverged_run_stops_and_keeps_the_last_good_checkpoint(monkeypatch, last_step):
+    def poison_gradients(task, _):
+        if task.global_step == 2:
+            task.model.head.weight.grad.fill_(math.nan)
+
+    monkeypatch.setattr(NextToken, "on_before_optimizer_step", poison_gradients)
+    with pytest.raises(DivergedError, match=f"is nan at step {min(last_step, 4)}"):
+        run(*ONE_BLOCK, f"trainer.max_steps={last_step}", "trainer.val_check_interval=2")
+    assert checkpoint()["global_step"] == 2
+    assert {path.name for path in Path("out").iterdir()} == {"checkpoints", "logs"}
+
+
+def test_a_terminated_run_does_not_exit_as_a_success(monkeypatch):
+    monkeypatch.setattr(NextToken, "on_train_start", lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit) as stopped:
+        run(*ONE_BLOCK)
+    assert stopped.value.code == 143
+
+
+def test_control_characters_are_spelt_out_and_text_is_left_alone():
+    text = "[bold]é\u3000{x}\t\r\n\x1b[2J\x07\x9b\r\u202e"
+    assert report.printable(text) == "[bold]é\u3000{x}\t\n" + r"\x1b[2J\x07\x9b\r\u202e"
+
+
+def test_the_sample_is_safe_to_print(capsys):
+    Path("text.txt").write_bytes(b"\x1b[31m[/red]" * 50)
+    run(*ONE_BLOCK)
+    out = capsys.readouterr().out
+    assert r"\x1b[31m[/red]" in out
+    assert "\x1b" not in out
