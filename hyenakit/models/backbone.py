@@ -49,7 +49,7 @@ class Backbone(nn.Module):
         if isinstance(pattern, str) or not pattern:
             raise ValueError(f"pattern must be a non-empty list of mixer names, got {pattern!r}")
         for name in pattern:
-            if name not in mixers:
+            if not isinstance(name, str) or name not in mixers:
                 raise ValueError(
                     f"pattern has an unknown mixer {name!r}; choose from {', '.join(mixers)}"
                 )

@@ -69,8 +69,6 @@ def _build(
     dtype = _look_up(DTYPES, keywords.pop("dtype"))
     tokenizer = keywords.pop("tokenizer")
     saved_mixers = dict(keywords.pop("mixers"))
-    for name in own_mixers.keys() - saved_mixers.keys():
-        raise ValueError(f"it has no mixer named {name!r}, only {', '.join(saved_mixers)}")
     mixers = {
         name: own_mixers.get(name) or _factory(layer, f"mixers={{{name!r}: factory}}")
         for name, layer in saved_mixers.items()

@@ -90,7 +90,8 @@ def build_model(config: schema.Config) -> LanguageModel:
             vocab_size, spec.d_model, spec.depth, mixers=mixers, pattern=spec.pattern, ffn=ffn
         )
     try:
-        set_backend(model, config.backend)
+        if config.backend != AUTO:  # Otherwise each layer keeps the backend it was built with.
+            set_backend(model, config.backend)
     except (TypeError, ValueError) as error:
         raise InputError(str(error)) from error
     limit = model.backbone.max_length
@@ -108,9 +109,9 @@ def _factory(key: str, layer: dict[str, Any]) -> Factory:
     try:
         partial = instantiate(layer, _partial_=True, _convert_="all")
     except InstantiationException as error:
-        if not isinstance(error.__cause__, ImportError | ValueError):
+        if not isinstance(error.__cause__, ImportError | ValueError | None):
             raise
-        reason = str(error.__cause__).splitlines()[:2]
+        reason = str(error.__cause__ or error).splitlines()[:2]
         raise InputError(f"{key}._target_: {' '.join(reason)}") from error
     try:
         inspect.signature(partial.func).bind(0, **partial.keywords)

@@ -24,7 +24,7 @@ def compose(overrides: Sequence[str] = ()) -> Config:
     paths, for_hydra = {}, []
     for override in overrides:
         key, equals, value = override.partition("=")
-        if not equals and not key.startswith("~"):
+        if not (key and equals) and not key.startswith("~"):
             raise InputError(f"expected key=value, such as data.path=FILE, got {override!r}")
         if key.lstrip("+") in PATH_KEYS:
             paths[key.lstrip("+")] = None if value == "null" else value
@@ -51,7 +51,7 @@ def _compose(overrides: list[str]) -> DictConfig:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         choices = f"; choose from {', '.join(error.options)}" if error.options else ""
         raise InputError(f"unknown {group or 'config'} {name!r}{choices}") from error
-    except HydraException as error:
+    except (HydraException, ValueError) as error:
         cause = error.__cause__
         if isinstance(cause, KeyError | AttributeError):
             raise _unknown_key(cause) from error

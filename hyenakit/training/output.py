@@ -12,6 +12,8 @@ RUN_FILES = ("checkpoints", "logs", "model", "metrics.json")
 
 def claim(output: str | None) -> Path:
     """Create the run's folder: `output` unless it holds a run, or a new one under runs/."""
+    if output is not None and "::" in output:
+        raise InputError(f"output cannot contain '::', which Lightning reads as a URL: {output}")
     try:
         folder = _fresh() if output is None else local_path(output)
         for name in RUN_FILES:

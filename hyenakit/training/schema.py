@@ -16,7 +16,10 @@ POSITIVE: Rule = ("above 0 and finite", lambda x: 0 < x < inf)
 NOT_NEGATIVE: Rule = ("0 or more, and finite", lambda x: 0 <= x < inf)
 FRACTION: Rule = ("from 0 to 1", lambda x: 0 <= x <= 1)
 PROPER_FRACTION: Rule = ("above 0 and below 1", lambda x: 0 < x < 1)
-BETAS: Rule = ("two numbers in [0, 1)", lambda x: len(x) == 2 and all(0 <= b < 1 for b in x))
+BETAS: Rule = (
+    "two numbers from 0 to below 1",
+    lambda x: len(x) == 2 and all(isinstance(beta, float) and 0 <= beta < 1 for beta in x),
+)
 SEED: Rule = ("from 0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
 PATH: Rule = ("a path or null", lambda x: x != "")
 

@@ -68,6 +68,7 @@ def test_odd_paths_and_a_folder_with_binary_files_train(tmp_path, monkeypatch, c
         ("data.lenght=8", "unknown key 'data.lenght'"),
         ("+trainer.epochs=8", "unknown key 'trainer.epochs'"),
         ("model=mamba", "unknown model 'mamba'; choose from h3, hybrid"),
+        ("model=3", "must be a string"),
         ("experiment=moby", "unknown experiment 'moby'"),
         ("model.pattern=[h3,mamba]", "unknown mixer 'mamba'"),
         ("model.pattern=h3", "model.pattern"),
@@ -88,6 +89,8 @@ def test_odd_paths_and_a_folder_with_binary_files_train(tmp_path, monkeypatch, c
         ("+model.mixers.own.size=1", "model.mixers.own needs a _target_"),
         ("model.mixers.hyena.max_length=8", "data.length=16 is past a mixer's max_length=8"),
         ("+model.mixers.hyena.causal=false", "model.mixers.hyena must be causal"),
+        ("model.ffn._target_=math.pi", "Expected a callable"),
+        ("output=out::2", "output cannot contain '::'"),
         ("output=text.txt", "cannot write to text.txt"),
     ],
 )

@@ -1,5 +1,6 @@
 import csv
 import json
+import logging
 import math
 import signal
 from pathlib import Path
@@ -170,6 +171,14 @@ def test_a_diverged_run_stops_and_keeps_the_last_good_checkpoint(monkeypatch, la
         run(*ONE_BLOCK, f"trainer.max_steps={last_step}", "trainer.val_check_interval=2")
     assert checkpoint()["global_step"] == 2
     assert {path.name for path in Path("out").iterdir()} == {"checkpoints", "logs"}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_lightning_gives_no_advice_on_a_machine_with_many_cores(monkeypatch, caplog):
+    monkeypatch.setattr("lightning.fabric.utilities.data._num_cpus_available", lambda: 64)
+    monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "propagate", True)
+    run(*ONE_BLOCK)
+    assert not caplog.records
 
 
 def test_a_terminated_run_does_not_exit_as_a_success(monkeypatch):
