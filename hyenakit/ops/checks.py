@@ -20,7 +20,9 @@ def check_tensor(
         return
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-    found = "complex" if x.is_complex() else "floating-point" if x.is_floating_point() else "integer"
+    found = (
+        "complex" if x.is_complex() else "floating-point" if x.is_floating_point() else "integer"
+    )
     if kind != "any" and found not in kind:
         raise TypeError(f"{name} must be {kind}, got {x.dtype}")
     if x.ndim != len(sizes) or any(

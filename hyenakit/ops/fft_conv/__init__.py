@@ -5,7 +5,7 @@ from torch import Tensor
 from hyenakit.ops.checks import check_tensor
 from hyenakit.ops.convolution import check_filter, prepare_signals
 from hyenakit.ops.dispatch import Arguments, Backend, Op
-from hyenakit.ops.fft_conv import reference
+from hyenakit.ops.fft_conv import reference, triton_backend
 
 __all__ = ["fft_conv"]
 
@@ -72,4 +72,9 @@ def _prepare(
     return (u, k, skip), gates | options
 
 
-_OP = Op(fft_conv, _prepare, reference=Backend(reference.fft_conv))
+_OP = Op(
+    fft_conv,
+    _prepare,
+    triton=Backend(triton_backend.fft_conv, triton_backend.refuses),
+    reference=Backend(reference.fft_conv),
+)

@@ -5,7 +5,7 @@ from torch import Tensor
 from hyenakit.ops.checks import check_tensor
 from hyenakit.ops.convolution import check_filter, prepare_signals
 from hyenakit.ops.dispatch import Arguments, Backend, Op
-from hyenakit.ops.fir_conv import reference
+from hyenakit.ops.fir_conv import reference, triton_backend
 
 __all__ = ["fir_conv"]
 
@@ -59,4 +59,9 @@ def _prepare(
     return (u, k, skip), gates | {"bias": bias, "history": history}
 
 
-_OP = Op(fir_conv, _prepare, reference=Backend(reference.fir_conv))
+_OP = Op(
+    fir_conv,
+    _prepare,
+    triton=Backend(triton_backend.fir_conv, triton_backend.refuses),
+    reference=Backend(reference.fir_conv),
+)

@@ -6,7 +6,7 @@ from torch import Tensor
 from hyenakit.ops.checks import check_tensor
 from hyenakit.ops.convolution import check_filter, prepare_signals
 from hyenakit.ops.dispatch import Arguments, Backend, Op
-from hyenakit.ops.modal_conv import reference
+from hyenakit.ops.modal_conv import reference, triton_backend
 from hyenakit.ops.precision import working_dtype
 
 __all__ = ["modal_conv"]
@@ -72,4 +72,9 @@ def _prepare(
     return (u, log_poles, residues.to(dtype), skip), gates | {"state": state}
 
 
-_OP = Op(modal_conv, _prepare, reference=Backend(reference.modal_conv))
+_OP = Op(
+    modal_conv,
+    _prepare,
+    triton=Backend(triton_backend.modal_conv, triton_backend.refuses),
+    reference=Backend(reference.modal_conv),
+)

@@ -1,0 +1,223 @@
+"""The launches that make up one forward or backward pass of `fft_conv`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from hyenakit.ops.fft_conv import kernels, ports
+from hyenakit.ops.fft_conv.kernels import Spectra
+from hyenakit.ops.fft_conv.plans import plan_for, transform_size
+from hyenakit.ops.fft_conv.ports import CLOSED, Port, Residues, Rows, Taps
+from hyenakit.ops.fft_conv.transform import make_tables
+from hyenakit.ops.launch import Tuning, card, ceil_div, launch, steps_per_program
+from hyenakit.ops.operators import pack
+from hyenakit.ops.signals import signal, signals
+
+Tensors = dict[str, Any]
+
+# Long rows pass through memory as residues, this many positions' worth (1 GiB) at a time.
+_POSITIONS_IN_FLIGHT = 2**28
+_FEWEST_STEPS = 8
+
+
+def in_groups(rows: Tensors, filters: Tensors) -> Iterator[tuple[Tensors, Tensors]]:
+    """Cut (batch, channels, ...) rows and (channels, ...) filters into runs of channels."""
+    batch, channels, length = rows["u"].shape
+    groups = ceil_div(batch * channels * transform_size(length), _POSITIONS_IN_FLIGHT)
+    if rows["u"].numel() == 0:
+        return
+    if groups == 1 or not plan_for(length, card(rows["u"].device)).radices:
+        yield rows, filters
+        return
+    size = ceil_div(channels, groups)
+    for first in range(0, channels, size):
+        yield (
+            {name: x if x is None else x[:, first : first + size] for name, x in rows.items()},
+            {name: x if x is None else x[first : first + size] for name, x in filters.items()},
+        )
+
+
+def forward(
+    tensors: Tensors,
+    activation: str | None,
+    spectra: Tensor,
+    scales: Tensor,
+    k: Tensor,
+    k_future: Tensor | None,
+    skip: Tensor | None,
+) -> None:
+    """Fill the outputs among `tensors`, and the filter's spectra: `spectra` and `scales`."""
+    passes = _Passes(tensors["u"])
+    passes.transform_filter(k, k_future, skip, Spectra(spectra, scales))
+    passes.forward(_rows(activation, **tensors), Spectra(spectra, scales))
+
+
+def backward(
+    tensors: Tensors,
+    activation: str | None,
+    spectra: Tensor,
+    scales: Tensor,
+    grad_k: Tensor | None,
+    grad_future: Tensor | None,
+) -> None:
+    """Fill the gradients among `tensors`, and the filter's."""
+    passes = _Passes(tensors["u"])
+    totals = pack([grad_k, grad_future])
+    # Parts of the batch are summed afterwards, not with atomics, so the result is deterministic.
+    parts = [
+        x[None] if passes.parts == 1 else x.new_empty(passes.parts, *x.shape, dtype=torch.float32)
+        for x in totals
+    ]
+    passes.backward(_rows(activation, **tensors), Spectra(spectra, scales), *parts)
+    if passes.parts > 1:
+        for total, part in zip(totals, parts, strict=True):
+            total.copy_(part.sum(0))
+
+
+def _rows(
+    activation: str | None, conv: Tensor | None, dropout_mask: Tensor | None, **io: Any
+) -> Rows:
+    return Rows(signals(**io), io["u"].shape[-1], signal(conv), signal(dropout_mask), activation)
+
+
+class _Passes:
+    """The plan and tables for tensors shaped like `u`, and the passes that use them."""
+
+    def __init__(self, u: Tensor) -> None:
+        self.batch, self.channels, length = u.shape
+        self.device = u.device
+        self.size = transform_size(length)
+        self.gain = math.sqrt(self.size)  # The transforms are unitary, and a convolution is not.
+        self.plan = plan = plan_for(length, card(u.device))
+        # Summing in float16 halves a tile's registers, and adds little to bfloat16's rounding.
+        self.sums = tl.float16 if u.dtype == torch.bfloat16 and plan.tile.half_sums else tl.float32
+        self.residues = math.prod(plan.radices)
+        self.tables = make_tables(self.residues, plan.tile.n1, plan.tile.n2, u.device)
+        self.outer_tables = [
+            make_tables(math.prod(plan.radices[:level]), radix, 16, u.device).left
+            for level, radix in enumerate(plan.radices)
+        ]
+        self.lanes = self.channels * self.residues
+        self.steps = steps_per_program(self.batch, self.lanes, _FEWEST_STEPS, u.device)
+        self.parts = ceil_div(self.batch, self.steps)
+
+    def transform_filter(
+        self, k: Tensor, k_future: Tensor | None, skip: Tensor | None, spectra: Spectra
+    ) -> None:
+        taps = self._taps(k[None], None if k_future is None else k_future[None], skip)
+        source = self._split(Port(ports.read_filter, taps), 1)
+        sizes = self.channels, self.residues, self.gain, self.plan.tile.n1, self.plan.tile.n2
+        launch(
+            kernels.transform_filter,
+            self.lanes,
+            self.device,
+            *(source, spectra, self.tables, *sizes),
+            num_warps=self.plan.tile.forward.warps,
+        )
+
+    def forward(self, rows: Rows, spectra: Spectra) -> None:
+        x = self._split(Port(ports.read_input, rows), self.batch)
+        y = Port(ports.write_output, rows)
+        on_chip_y = self._overwriting(x) or y
+        self._loop(kernels.forward, self.plan.tile.forward, x, on_chip_y, spectra)
+        self._merge(on_chip_y, y)
+
+    def backward(
+        self,
+        rows: Rows,
+        spectra: Spectra,
+        grad_k: Tensor | None = None,
+        grad_future: Tensor | None = None,
+    ) -> None:
+        """Fill the gradients in `rows`, and the filter's: one for each part of the batch."""
+        tile = self.plan.tile
+        grad_y = self._split(Port(ports.read_output_grad, rows), self.batch)
+        grad_x = Port(ports.write_input_grads, rows)
+        on_chip_grad_x = self._overwriting(grad_y) or grad_x
+        if grad_k is None:
+            self._backward(tile.input_grad, grad_y, CLOSED, on_chip_grad_x, CLOSED, spectra)
+        else:
+            x = self._split(Port(ports.read_input, rows), self.batch)
+            taps = Port(ports.write_filter_grad, self._taps(grad_k, grad_future, None))
+            on_chip_taps = self._scratch(self.parts, self.residues) if self.plan.radices else taps
+            if tile.filter_grad is None:
+                self._backward(tile.input_grad, grad_y, x, on_chip_grad_x, on_chip_taps, spectra)
+            else:
+                self._backward(tile.filter_grad, _quiet(grad_y), x, CLOSED, on_chip_taps, spectra)
+                self._backward(tile.input_grad, grad_y, CLOSED, on_chip_grad_x, CLOSED, spectra)
+            del x
+            self._merge(on_chip_taps, taps)
+        self._merge(on_chip_grad_x, grad_x)
+
+    def _backward(self, tuning: Tuning, *operands: Any) -> None:
+        self._loop(kernels.backward, tuning, *operands, gain=self.gain)
+
+    def _loop(self, kernel: Any, tuning: Tuning, *operands: Any, **more: Any) -> None:
+        launch(
+            kernel,
+            self.lanes * self.parts,
+            self.device,
+            *(*operands, self.tables, self.channels, self.residues, self.batch, self.steps),
+            **more,
+            N1=self.plan.tile.n1,
+            N2=self.plan.tile.n2,
+            SUMS=self.sums,
+            **tuning.options(),
+        )
+
+    def _taps(self, past: Tensor, future: Tensor | None, skip: Tensor | None) -> Taps:
+        future_taps = 0 if future is None else future.shape[-1]
+        return Taps(signal(past), past.shape[-1], signal(future), future_taps, skip, self.size)
+
+    def _scratch(self, samples: int, count: int) -> Port:
+        """A port that writes rows as `count` residues."""
+        size, span = self.size // count, self.plan.span
+        shape = samples, self.channels, count
+        data = torch.empty(*shape, 2, size, dtype=torch.float16, device=self.device)
+        scales = torch.empty(*shape, size // span, dtype=torch.float32, device=self.device)
+        residues = Residues(data, scales, self.channels, count, size, span.bit_length() - 1)
+        return Port(ports.write_residue, residues)
+
+    def _overwriting(self, source: Port) -> Port | None:
+        """A port that writes over the residues of `source`, if rows are split at all."""
+        return Port(ports.write_residue, source.operands) if self.plan.radices else None
+
+    def _split(self, source: Port, samples: int) -> Port:
+        """A port that reads the rows of `source` in tiles that fit on chip."""
+        for level, left in enumerate(self.outer_tables):
+            target = self._scratch(samples, math.prod(self.plan.radices[: level + 1]))
+            self._outer_pass(source, target, left, samples, merge=False)
+            source = Port(ports.read_residue, target.operands)
+        return source
+
+    def _merge(self, written: Port, final: Port) -> None:
+        """Recombine the residues that went to `written`, and write whole rows to `final`."""
+        for level, left in reversed(list(enumerate(self.outer_tables))):
+            source, samples = Port(ports.read_residue, written.operands), len(written.operands[0])
+            written = self._scratch(samples, len(left)) if level else final
+            self._outer_pass(source, written, left, samples, merge=True)
+
+    def _outer_pass(
+        self, source: Port, target: Port, left: Tensor, samples: int, merge: bool
+    ) -> None:
+        plan, (parents, _, radix, _) = self.plan, left.shape
+        size = self.size // (parents * radix)
+        steps = min(plan.outer_steps, size // plan.span)
+        launch(
+            kernels.outer_pass,
+            samples * self.channels * parents * size // (steps * plan.span),
+            self.device,
+            *(source, target, left, self.channels, parents, size, steps, merge, radix, plan.span),
+            **plan.outer.options(),
+        )
+
+
+def _quiet(grad_y: Port) -> Port:
+    """The port without its side effect, for the second of two kernels that read it."""
+    if not isinstance(rows := grad_y.operands, Rows):
+        return grad_y
+    return Port(grad_y.move, rows._replace(io=rows.io._replace(grad_post_gate=None)))

@@ -1,0 +1,106 @@
+"""The Triton backend of `fir_conv`, as PyTorch operators with their derivative."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hyenakit.ops import triton_support
+from hyenakit.ops.convolution import per_channel
+from hyenakit.ops.operators import (
+    backward_signals,
+    empty_signal,
+    signal_grads,
+    unpack,
+    with_unit_stride,
+)
+
+MAX_TAPS = 256
+_ALIGNMENT = 16
+
+
+def refuses(u: Tensor, k: Tensor, *_: Any, **__: Any) -> str | None:
+    if k.shape[1] > MAX_TAPS:
+        return "takes at most 256 taps; fft_conv takes any number"
+    return triton_support.refusal(u)
+
+
+def fir_conv(
+    u: Tensor,
+    k: Tensor,
+    skip: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    pre_gate: Tensor | None = None,
+    post_gate: Tensor | None = None,
+    history: Tensor | None = None,
+) -> Tensor:
+    if history is not None:
+        # The history becomes the start of the input, padded so that loads stay wide.
+        history = F.pad(history.to(u.dtype), (-history.shape[-1] % _ALIGNMENT, 0))
+        x = torch.cat([history, u if pre_gate is None else u * pre_gate], -1)
+        gate = None if post_gate is None else F.pad(post_gate, (history.shape[-1], 0))
+        return fir_conv(x, k, skip, bias=bias, post_gate=gate)[..., history.shape[-1] :]
+    k = per_channel(k, u.shape[1]).contiguous()
+    return _forward(*[with_unit_stride(x) for x in (u, pre_gate, post_gate, k, skip, bias)])
+
+
+@torch.library.custom_op("hyenakit::fir_conv", mutates_args=())
+def _forward(
+    u: Tensor,
+    pre_gate: Tensor | None,
+    post_gate: Tensor | None,
+    k: Tensor,
+    skip: Tensor | None,
+    bias: Tensor | None,
+) -> Tensor:
+    from hyenakit.ops.fir_conv import kernels, passes
+
+    y = empty_signal(u)
+    passes.forward(kernels.Filter(k, skip, bias), u=u, pre_gate=pre_gate, post_gate=post_gate, y=y)
+    return y
+
+
+@_forward.register_fake
+def _empty_output(u: Tensor, *_: Any) -> Tensor:
+    return empty_signal(u)
+
+
+@torch.library.custom_op("hyenakit::fir_conv_backward", mutates_args=())
+def _backward(
+    u: Tensor,
+    pre_gate: Tensor | None,
+    post_gate: Tensor | None,
+    k: Tensor,
+    skip: Tensor | None,
+    bias: Tensor | None,
+    grad_y: Tensor,
+    wanted: list[bool],
+) -> list[Tensor]:
+    """The gradients that are `wanted` of the first three arguments, then [k, bias]'s."""
+    from hyenakit.ops.fir_conv import kernels, passes
+
+    io = backward_signals(u, pre_gate, post_gate, grad_y, wanted)
+    grad_weights = passes.backward(kernels.Filter(k, skip, bias), **io)
+    return [*signal_grads(io), grad_weights]
+
+
+@_backward.register_fake
+def _empty_grads(u: Tensor, pre_gate: Any, post_gate: Any, k: Tensor, *rest: Any) -> list[Tensor]:
+    io = backward_signals(u, pre_gate, post_gate, *rest[-2:])
+    return [*signal_grads(io), k.new_empty(k.shape[0], k.shape[1] + 1, dtype=torch.float32)]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _differentiate(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+    needs = ctx.needs_input_grad
+    *grads, weights = _backward(*ctx.saved_tensors, grad_y, list(needs[:3]))
+    grad_skip, grad_bias = weights[:, 0] if needs[4] else None, weights[:, -1] if needs[5] else None
+    return *unpack(grads, needs[:3]), weights[:, :-1], grad_skip, grad_bias
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

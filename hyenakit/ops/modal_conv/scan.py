@@ -1,0 +1,81 @@
+"""The recurrence state = decay * state + added over the 64 chunks of a tile.
+
+The chunks form 8 stretches of 8. Column 8 * i + s of a tile is the chunk of stretch s whose index
+is i with its three bits reversed. So the two halves of the columns are the even and the odd
+chunks, again and again, and a thread finds both in its own registers: `fold` and `unfold` move
+nothing between threads. Stretches are samples of their own, or follow each other along one
+sample, and only then does `chain` cross threads.
+"""
+
+import triton
+import triton.language as tl
+
+from hyenakit.ops.modal_conv.modes import select, summed, times_plus
+
+STRETCHES = tl.constexpr(8)
+STRETCH = tl.constexpr(8)  # Chunks in one.
+ROWS = tl.constexpr(64)
+
+
+@triton.jit
+def chunk_in_stretch() -> tl.tensor:
+    i = tl.arange(0, ROWS) // STRETCHES
+    return (i & 1) * 4 + (i & 2) + i // 4
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tl.tuple:
+    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def _joined(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+
+
+@triton.jit
+def fold(
+    added: tl.tuple, decays: tl.tuple, REVERSE: tl.constexpr, COMPLEX: tl.constexpr
+) -> tl.tuple:
+    """What each stretch adds to the state, and the partial sums that `unfold` needs."""
+    partial = ()
+    for level in tl.static_range(3):
+        a, b = _halves(added[0]), _halves(added[1])
+        first, second = (a[REVERSE], b[REVERSE]), (a[1 - REVERSE], b[1 - REVERSE])
+        partial += (first,)
+        added = times_plus(decays[level], first, second, COMPLEX)
+    return added, partial
+
+
+@triton.jit
+def chain(
+    added: tl.tuple, carry: tl.tuple, decays: tl.tuple, REVERSE: tl.constexpr, COMPLEX: tl.constexpr
+) -> tl.tuple:
+    """The state that enters each stretch, and the carry for the next tile."""
+    if carry[0].shape[1] == STRETCHES:
+        return carry, times_plus(decays[3], carry, added, COMPLEX)
+    else:
+        entering = added
+        for step in tl.static_range(STRETCHES):
+            here = tl.arange(0, STRETCHES)[None, :] == (STRETCHES - 1 - step if REVERSE else step)
+            entering = select(here, carry, entering)
+            carry = times_plus(decays[3], carry, summed(select(here, added, (0.0, 0.0))), COMPLEX)
+        return entering, carry
+
+
+@triton.jit
+def unfold(
+    states: tl.tuple,
+    partial: tl.tuple,
+    decays: tl.tuple,
+    REVERSE: tl.constexpr,
+    COMPLEX: tl.constexpr,
+) -> tl.tuple:
+    """The state that enters each chunk, from the one that enters each stretch."""
+    for level in tl.static_range(2, -1, -1):
+        later = times_plus(decays[level], states, partial[level], COMPLEX)
+        if REVERSE:
+            states = _joined(later[0], states[0]), _joined(later[1], states[1])
+        else:
+            states = _joined(states[0], later[0]), _joined(states[1], later[1])
+    return states

@@ -1,0 +1,129 @@
+"""How kernels read and write the (batch, channels, length) tensors of a convolution.
+
+A `place` is a tuple (samples, channel, positions, inside) whose parts broadcast to a tile.
+`inside` masks it: loads give zero and stores do nothing where it is false.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hyenakit.ops.triton_support import INTERPRETING
+
+_INTERPRETING = tl.constexpr(INTERPRETING)
+
+
+class Signal(NamedTuple):
+    """A tensor whose positions are adjacent in memory."""
+
+    data: Tensor
+    sample_stride: int
+    channel_stride: int
+
+
+def signal(x: Tensor | None) -> Signal | None:
+    return None if x is None else Signal(x, x.stride(0), x.stride(1))
+
+
+class Signals(NamedTuple):
+    """The tensors of one launch. Code for those that are None is compiled out."""
+
+    u: Signal | None = None
+    pre_gate: Signal | None = None
+    post_gate: Signal | None = None
+    y: Signal | None = None
+    grad_y: Signal | None = None
+    grad_u: Signal | None = None
+    grad_pre_gate: Signal | None = None
+    grad_post_gate: Signal | None = None
+
+
+def signals(**tensors: Tensor | None) -> Signals:
+    return Signals(**{name: signal(x) for name, x in tensors.items()})
+
+
+@triton.jit
+def _address(x: Signal, place: tl.tuple) -> tl.tensor:
+    samples, channel, positions, _ = place
+    row = (
+        tl.cast(samples, tl.int64) * x.sample_stride + tl.cast(channel, tl.int64) * x.channel_stride
+    )
+    return x.data + row + positions
+
+
+@triton.jit
+def load(x: Signal, place: tl.tuple) -> tl.tensor:
+    return tl.load(_address(x, place), mask=place[3], other=0.0)
+
+
+@triton.jit
+def store(x: Signal, place: tl.tuple, values: tl.tensor) -> None:
+    tl.store(_address(x, place), values.to(x.data.dtype.element_ty), mask=place[3])
+
+
+@triton.jit
+def gated(values: tl.tensor, gate: Signal | None, place: tl.tuple) -> tl.tensor:
+    if gate is not None:
+        values *= load(gate, place)
+    return values
+
+
+@triton.jit
+def load_gated(x: Signal, gate: Signal | None, place: tl.tuple) -> tl.tuple:
+    """gate * x, ready for a matrix product, and its factors (x, gate)."""
+    values = load(x, place)
+    if gate is None:
+        return values, (values, tl.full((), 1, values.dtype))
+    else:
+        gate_values = load(gate, place)
+        return pinned(values * gate_values), (values, gate_values)
+
+
+@triton.jit
+def pinned(x: tl.tensor) -> tl.tensor:
+    """`x`, computed here and once.
+
+    Otherwise the compiler may put it off, holding its operands in registers, or recompute it in
+    the layout of each product that uses it, which keeps it from loading ahead.
+    """
+    if _INTERPRETING:
+        return x
+    else:
+        PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, PACK)
+
+
+@triton.jit
+def store_input_grads(io: Signals, place: tl.tuple, grad_x: tl.tensor, factors: tl.tuple) -> None:
+    """Share the gradient of x = pre_gate * u between its factors (u, pre_gate)."""
+    if io.grad_u is not None:
+        store(io.grad_u, place, grad_x * factors[1])
+    if io.grad_pre_gate is not None:
+        store(io.grad_pre_gate, place, grad_x * factors[0])
+
+
+@triton.jit
+def power_of_two_below(peak: tl.tensor) -> tl.tensor:
+    """A scale that brings a float32 `peak` into [1, 2) without rounding anything."""
+    bits = tl.minimum(tl.maximum(peak, 2.0**-100), 2.0**126).to(tl.int32, bitcast=True)
+    return (bits & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`x.to(dtype)`, two values an instruction.
+
+    On a product from Hopper's tensor cores, Triton 3.6 spends three instructions on each pair.
+    """
+    if _INTERPRETING or x.dtype != tl.float32 or dtype == tl.float32:
+        return x.to(dtype)
+    elif dtype == tl.float16:
+        return tl.inline_asm_elementwise(
+            "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [x], dtype.value, True, 2
+        )
+    else:
+        return tl.inline_asm_elementwise(
+            "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], dtype.value, True, 2
+        )
