@@ -44,7 +44,7 @@ class H3(Layer):
     def forward(self, x: Tensor) -> Tensor:
         """Mix (batch, length, d_model) along its length."""
         self._check_sequence(x)
-        q, k, v = project_in(self.in_proj, x, streams=3)
+        q, k, v = project_in(self.in_proj, x, streams=3, backend=self.backends["projection"])
         k = self.shift(k)
         y = self.ssm(v, pre_gate=k, post_gate=q) if self.head_dim == 1 else self._heads(q, k, v)
         return project_out(self.out_proj, y)

@@ -41,7 +41,7 @@ class GatedConvolution(Layer):
     def forward(self, x: Tensor) -> Tensor:
         """Mix (batch, length, d_model) along its length."""
         self._check_sequence(x)
-        streams = project_in(self.in_proj, x, len(self.short_filters))
+        streams = project_in(self.in_proj, x, len(self.short_filters), self.backends["projection"])
         q, *ks, v = [short(u) for short, u in zip(self.short_filters, streams, strict=True)]
         return project_out(self.out_proj, self.filter(v, *ks, post_gate=q))
 

@@ -6,12 +6,11 @@ The matrix products do the transposing. `W @ x.T` leaves each stream channel-maj
 
 from typing import TypeGuard
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules import module as torch_module
 
-from hyenakit.ops.precision import output_dtype
+from hyenakit import ops
 
 
 def is_plain(linear: nn.Module) -> TypeGuard[nn.Linear]:
@@ -29,19 +28,13 @@ def is_plain(linear: nn.Module) -> TypeGuard[nn.Linear]:
     )
 
 
-def project_in(linear: nn.Module, x: Tensor, streams: int) -> tuple[Tensor, ...]:
+def project_in(
+    linear: nn.Module, x: Tensor, streams: int, backend: str = "auto"
+) -> tuple[Tensor, ...]:
     """Apply `linear` to x and cut the result into `streams` of (batch, channels, length)."""
     if not is_plain(linear):
         return linear(x).mT.chunk(streams, dim=1)
-    # Autocast would cast x once for each product.
-    columns = x.to(output_dtype(x)).flatten(0, 1).T
-    # One product per stream, so that the backward pass need not concatenate their gradients.
-    weights = linear.weight.chunk(streams)
-    if linear.bias is None:
-        products = [weight @ columns for weight in weights]
-    else:
-        biases = linear.bias[:, None].chunk(streams)
-        products = [torch.addmm(b, w, columns) for b, w in zip(biases, weights, strict=True)]
+    products = ops.projection(x.flatten(0, 1), linear.weight, linear.bias, streams, backend=backend)
     return tuple(product.unflatten(1, x.shape[:2]).transpose(0, 1) for product in products)
 
 

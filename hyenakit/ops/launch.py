@@ -43,7 +43,7 @@ def card(device: torch.device) -> Card:
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
 def steps_per_program(steps: int, lanes: int, fewest: int, device: torch.device) -> int:

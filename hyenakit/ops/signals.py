@@ -10,9 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.triton_support import INTERPRETING
-
-_INTERPRETING = tl.constexpr(INTERPRETING)
+from hyenakit.ops.arithmetic import pinned
 
 
 class Signal(NamedTuple):
@@ -82,48 +80,9 @@ def load_gated(x: Signal, gate: Signal | None, place: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def pinned(x: tl.tensor) -> tl.tensor:
-    """`x`, computed here and once.
-
-    Otherwise the compiler may put it off, holding its operands in registers, or recompute it in
-    the layout of each product that uses it, which keeps it from loading ahead.
-    """
-    if _INTERPRETING:
-        return x
-    else:
-        PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
-        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, PACK)
-
-
-@triton.jit
 def store_input_grads(io: Signals, place: tl.tuple, grad_x: tl.tensor, factors: tl.tuple) -> None:
     """Share the gradient of x = pre_gate * u between its factors (u, pre_gate)."""
     if io.grad_u is not None:
         store(io.grad_u, place, grad_x * factors[1])
     if io.grad_pre_gate is not None:
         store(io.grad_pre_gate, place, grad_x * factors[0])
-
-
-@triton.jit
-def power_of_two_below(peak: tl.tensor) -> tl.tensor:
-    """A scale that brings a float32 `peak` into [1, 2) without rounding anything."""
-    bits = tl.minimum(tl.maximum(peak, 2.0**-100), 2.0**126).to(tl.int32, bitcast=True)
-    return (bits & 0x7F800000).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """`x.to(dtype)`, two values an instruction.
-
-    On a product from Hopper's tensor cores, Triton 3.6 spends three instructions on each pair.
-    """
-    if _INTERPRETING or x.dtype != tl.float32 or dtype == tl.float32:
-        return x.to(dtype)
-    elif dtype == tl.float16:
-        return tl.inline_asm_elementwise(
-            "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [x], dtype.value, True, 2
-        )
-    else:
-        return tl.inline_asm_elementwise(
-            "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], dtype.value, True, 2
-        )

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from hyenakit.ops.signals import power_of_two_below
+from hyenakit.ops.arithmetic import power_of_two_below
 
 CHUNK = tl.constexpr(64)
 

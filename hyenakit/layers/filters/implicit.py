@@ -4,12 +4,10 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from hyenakit import ops
 from hyenakit.layers.base import Device
 from hyenakit.layers.filters.base import Float32Filter
-from hyenakit.ops.precision import autocast_disabled
 
 SINE_LAYERS = 3
 SINE_FREQUENCY = 10.0
@@ -75,34 +73,34 @@ class ImplicitFilter(Float32Filter):
         # Unit energy under each window keeps the output's scale whatever max_length is.
         self.gain.copy_((0.5 / self.decay + max_length * self.window_shift**2).rsqrt())
 
-    def taps(self, length: int) -> Tensor:
-        """The filters' first `length` taps, as (stages, directions, channels, length)."""
+    def taps(self, length: int, stage: int = 0, direction: int = 0) -> Tensor:
+        """One filter's first `length` taps, as (channels, length)."""
         if length > len(self.features):
             raise ValueError(
                 f"length must be at most max_length={len(self.features)}, got {length}"
             )
-        with autocast_disabled(self.features.device):
-            hidden = self.features[:length]
-            for weight, bias in zip(self.weights, self.biases, strict=True):
-                hidden = torch.sin(self.frequency * F.linear(hidden, weight, bias))
-            window = torch.exp(-self.decay * self._range(length))
-            if self.window_shift:
-                window = window + self.window_shift
-            readout = (self.gain * self.readout).flatten(0, 2)
-            return window * (readout @ hidden.T).view_as(window)
+        return ops.hyena_filter(
+            self.features[:length],
+            list(self.weights),
+            list(self.biases),
+            self.frequency,
+            self.gain[stage, direction] * self.readout[stage, direction],
+            self.decay[stage, direction, :, 0],
+            self.window_shift,
+            backend=self.backends["hyena_filter"],
+        )
 
     def forward(self, u: Tensor, *pre_gates: Tensor, post_gate: Tensor | None = None) -> Tensor:
         """Gate and convolve u once per stage, then apply `post_gate`."""
-        post_gates = [None] * (len(pre_gates) - 1) + [post_gate]
-        stages = zip(self.taps(u.shape[-1]), self.skip, pre_gates, post_gates, strict=True)
-        for (past, *future), skip, pre, post in stages:
+        (stages, directions, *_), length = self.readout.shape, u.shape[-1]
+        for stage, pre_gate in enumerate(pre_gates):
             u = ops.fft_conv(
                 u,
-                past,
-                skip,
-                pre_gate=pre,
-                post_gate=post,
-                k_future=future[0] if future else None,
+                self.taps(length, stage),
+                self.skip[stage],
+                pre_gate=pre_gate,
+                post_gate=post_gate if stage == stages - 1 else None,
+                k_future=self.taps(length, stage, direction=1) if directions == 2 else None,
                 backend=self.backends["fft_conv"],
             )
         return u

@@ -117,12 +117,11 @@ def backward(
     SUMS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Either gradient or both. The filter's is summed as a spectrum, and inverted once."""
+    """The filter's gradient, if its port is open, is summed as a spectrum, and inverted once."""
     channel, residue, part = _assignment(channels, residues)
     factors = load_factors(tables, residue, N1, N2)
-    if grad_x.move is not None:
-        k = load_tile(spectra.data, channel * residues + residue, N1, N2)
-        k_scale = tl.load(spectra.scales + channel * residues + residue)
+    k = load_tile(spectra.data, channel * residues + residue, N1, N2)
+    k_scale = tl.load(spectra.scales + channel * residues + residue)
     real, imaginary = tl.zeros((N1, N2), tl.float32), tl.zeros((N1, N2), tl.float32)
     for sample in tl.range(part * steps, tl.minimum((part + 1) * steps, batch), num_stages=STAGES):
         tile = _tile(sample, channel, residue, N1, N2)
@@ -133,9 +132,8 @@ def backward(
             product = times_conjugate(grad, halved(transform(z, factors, SUMS)))
             real += product[0].to(tl.float32) * (grad_scale * scale)
             imaginary += product[1].to(tl.float32) * (grad_scale * scale)
-        if grad_x.move is not None:
-            back = inverse(times_conjugate(grad, k), factors, SUMS)
-            grad_x.move(grad_x.operands, tile, back, grad_scale * k_scale)
+        back = inverse(times_conjugate(grad, k), factors, SUMS)
+        grad_x.move(grad_x.operands, tile, back, grad_scale * k_scale)
     if grad_k.move is not None:
         total, peak = normalised((real, imaginary))
         taps = inverse(total, factors, SUMS)

@@ -93,8 +93,7 @@ class _Passes:
         self.size = transform_size(length)
         self.gain = math.sqrt(self.size)  # The transforms are unitary, and a convolution is not.
         self.plan = plan = plan_for(length, card(u.device))
-        # Summing in float16 halves a tile's registers, and adds little to bfloat16's rounding.
-        self.sums = tl.float16 if u.dtype == torch.bfloat16 and plan.tile.half_sums else tl.float32
+        self.bfloat16 = u.dtype == torch.bfloat16
         self.residues = math.prod(plan.radices)
         self.tables = make_tables(self.residues, plan.tile.n1, plan.tile.n2, u.device)
         self.outer_tables = [
@@ -123,7 +122,14 @@ class _Passes:
         x = self._split(Port(ports.read_input, rows), self.batch)
         y = Port(ports.write_output, rows)
         on_chip_y = self._overwriting(x) or y
-        self._loop(kernels.forward, self.plan.tile.forward, x, on_chip_y, spectra)
+        self._loop(
+            kernels.forward,
+            self.plan.tile.forward,
+            self.plan.tile.half_forward,
+            x,
+            on_chip_y,
+            spectra,
+        )
         self._merge(on_chip_y, y)
 
     def backward(
@@ -134,29 +140,22 @@ class _Passes:
         grad_future: Tensor | None = None,
     ) -> None:
         """Fill the gradients in `rows`, and the filter's: one for each part of the batch."""
-        tile = self.plan.tile
         grad_y = self._split(Port(ports.read_output_grad, rows), self.batch)
         grad_x = Port(ports.write_input_grads, rows)
         on_chip_grad_x = self._overwriting(grad_y) or grad_x
-        if grad_k is None:
-            self._backward(tile.input_grad, grad_y, CLOSED, on_chip_grad_x, CLOSED, spectra)
-        else:
+        x = taps = on_chip_taps = CLOSED
+        if grad_k is not None:
             x = self._split(Port(ports.read_input, rows), self.batch)
             taps = Port(ports.write_filter_grad, self._taps(grad_k, grad_future, None))
             on_chip_taps = self._scratch(self.parts, self.residues) if self.plan.radices else taps
-            if tile.filter_grad is None:
-                self._backward(tile.input_grad, grad_y, x, on_chip_grad_x, on_chip_taps, spectra)
-            else:
-                self._backward(tile.filter_grad, _quiet(grad_y), x, CLOSED, on_chip_taps, spectra)
-                self._backward(tile.input_grad, grad_y, CLOSED, on_chip_grad_x, CLOSED, spectra)
-            del x
-            self._merge(on_chip_taps, taps)
+        operands = grad_y, x, on_chip_grad_x, on_chip_taps, spectra
+        tile = self.plan.tile
+        self._loop(kernels.backward, tile.backward, tile.half_backward, *operands, gain=self.gain)
         self._merge(on_chip_grad_x, grad_x)
+        if grad_k is not None:
+            self._merge(on_chip_taps, taps)
 
-    def _backward(self, tuning: Tuning, *operands: Any) -> None:
-        self._loop(kernels.backward, tuning, *operands, gain=self.gain)
-
-    def _loop(self, kernel: Any, tuning: Tuning, *operands: Any, **more: Any) -> None:
+    def _loop(self, kernel: Any, tuning: Tuning, half: bool, *operands: Any, **more: Any) -> None:
         launch(
             kernel,
             self.lanes * self.parts,
@@ -165,7 +164,7 @@ class _Passes:
             **more,
             N1=self.plan.tile.n1,
             N2=self.plan.tile.n2,
-            SUMS=self.sums,
+            SUMS=tl.float16 if half and self.bfloat16 else tl.float32,
             **tuning.options(),
         )
 
@@ -214,10 +213,3 @@ class _Passes:
             *(source, target, left, self.channels, parents, size, steps, merge, radix, plan.span),
             **plan.outer.options(),
         )
-
-
-def _quiet(grad_y: Port) -> Port:
-    """The port without its side effect, for the second of two kernels that read it."""
-    if not isinstance(rows := grad_y.operands, Rows):
-        return grad_y
-    return Port(grad_y.move, rows._replace(io=rows.io._replace(grad_post_gate=None)))

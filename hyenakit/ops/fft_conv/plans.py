@@ -9,14 +9,14 @@ _SMALLEST = 256
 
 
 class Tile(NamedTuple):
-    """A transform that fits on chip, with a tuning for each of its kernels."""
+    """A transform that fits on chip, and the tunings of its kernels."""
 
     n1: int
     n2: int
     forward: Tuning
-    input_grad: Tuning
-    filter_grad: Tuning | None  # None where the registers hold both gradients in one kernel.
-    half_sums: bool = False
+    backward: Tuning
+    half_forward: bool = True
+    half_backward: bool = True
 
 
 class Plan(NamedTuple):
@@ -29,31 +29,32 @@ class Plan(NamedTuple):
     outer_steps: int = 1
 
 
-_INNER = Tile(32, 32, Tuning(2, 2), Tuning(2, 2), None)
-_SMALL_INNER = Tile(32, 16, Tuning(1, 2), Tuning(1, 2), None)
+_512 = Tile(32, 16, Tuning(1, 3), Tuning(1, 3))
+_1024 = Tile(32, 32, Tuning(2, 3), Tuning(2, 3))
 
 _HOPPER = {
-    2**8: Plan(Tile(16, 16, Tuning(1, 3), Tuning(1, 3), None)),
-    2**9: Plan(Tile(32, 16, Tuning(1, 3), Tuning(1, 3), None)),
-    2**10: Plan(Tile(32, 32, Tuning(2, 3), Tuning(2, 2), None)),
-    2**11: Plan(Tile(64, 32, Tuning(4, 3), Tuning(4, 2), None)),
-    2**12: Plan(Tile(64, 64, Tuning(4, 2), Tuning(4, 2), Tuning(4, 2))),
-    2**13: Plan(Tile(128, 64, Tuning(8, 2), Tuning(8, 2), Tuning(8, 2))),
-    2**14: Plan(_INNER, (16,), 256),
-    2**15: Plan(_INNER, (32,), 128),
-    2**16: Plan(_INNER, (64,), 64),
-    2**17: Plan(_INNER, (128,), 64, Tuning(8, 2), 16),
-    2**18: Plan(_INNER, (16, 16), 256),
-    2**19: Plan(_INNER, (32, 16), 128),
-    2**20: Plan(_INNER, (32, 32), 128),
-    2**21: Plan(_INNER, (64, 32), 64),
-    2**22: Plan(_INNER, (64, 64), 64),
+    2**8: Plan(Tile(16, 16, Tuning(1, 3), Tuning(1, 3))),
+    2**9: Plan(_512),
+    2**10: Plan(_1024),
+    2**11: Plan(Tile(64, 32, Tuning(4, 3), Tuning(4, 3), False, False)),
+    2**12: Plan(Tile(64, 64, Tuning(4, 2), Tuning(4, 2, False), False)),
+    2**13: Plan(Tile(128, 64, Tuning(8, 3, False), Tuning(8, 2, False), False)),
+    2**14: Plan(_512, (32,), 128),
+    2**15: Plan(_512, (64,), 64, Tuning(4, 2), 4),
+    2**16: Plan(_1024, (64,), 64, Tuning(4, 2), 4),
+    2**17: Plan(_1024, (128,), 64, Tuning(8, 2), 16),
+    2**18: Plan(_512, (32, 16), 128),
+    2**19: Plan(_512, (32, 32), 128),
+    2**20: Plan(_1024, (32, 32), 128),
+    2**21: Plan(_1024, (64, 32), 64),
+    2**22: Plan(_1024, (64, 64), 64),
 }
 
 _SMALLER_CARDS = _HOPPER | {
-    2**12: Plan(Tile(64, 64, Tuning(8, 1), Tuning(8, 1), Tuning(8, 1))),
-    2**13: Plan(_SMALL_INNER, (16,), 256),
-    2**17: Plan(_SMALL_INNER, (16, 16), 256),
+    2**11: Plan(Tile(64, 32, Tuning(4, 2), Tuning(4, 2))),
+    2**12: Plan(Tile(64, 64, Tuning(4, 1), Tuning(4, 1))),
+    2**13: Plan(_512, (16,), 128, Tuning(2, 1)),
+    2**17: Plan(_512, (16, 16), 128, Tuning(2, 1)),
 }
 
 

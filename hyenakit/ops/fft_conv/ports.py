@@ -15,8 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hyenakit.ops.arithmetic import rounded
 from hyenakit.ops.fft_conv.transform import normalised
-from hyenakit.ops.signals import Signal, Signals, gated, load, rounded, store, store_input_grads
+from hyenakit.ops.signals import Signal, Signals, gated, load, store, store_input_grads
 
 _SQRT_HALF = tl.constexpr(0.7071067811865476)
 _GAUSSIAN_PEAK = tl.constexpr(0.3989422804014327)

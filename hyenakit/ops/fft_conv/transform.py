@@ -14,7 +14,6 @@ A longer polynomial is first reduced by `residues` smaller moduli, residue m by
 z**N - exp(2 pi i (1/4 - m) / residues). Each has its own `left` and `twiddle`.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -22,10 +21,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hyenakit.ops.arithmetic import cos_sin, power_of_two_below, rounded
 from hyenakit.ops.launch import launch
-from hyenakit.ops.signals import power_of_two_below, rounded
-
-_TURN = tl.constexpr(2 * math.pi)
 
 
 class Tables(NamedTuple):
@@ -67,10 +64,10 @@ def _store_powers(
 ) -> None:
     """table[row, j] = size * exp(2 pi i * root[row] * j / period), reduced in integers."""
     columns = tl.arange(0, WIDTH)[None, :]
-    angle = ((root * columns) & (period - 1)).to(tl.float32) * (_TURN / period)
+    cos, sin = cos_sin(((root * columns) & (period - 1)).to(tl.float32) / period)
     at = table + rows * WIDTH + columns
-    tl.store(at, (size * tl.cos(angle)).to(tl.float16), mask=rows < HEIGHT)
-    tl.store(at + HEIGHT * WIDTH, (size * tl.sin(angle)).to(tl.float16), mask=rows < HEIGHT)
+    tl.store(at, (size * cos).to(tl.float16), mask=rows < HEIGHT)
+    tl.store(at + HEIGHT * WIDTH, (size * sin).to(tl.float16), mask=rows < HEIGHT)
 
 
 @triton.jit

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hyenakit.ops.arithmetic import power_of_two_below, rounded
 from hyenakit.ops.modal_conv.modes import (
     Tables,
     conjugate,
@@ -44,15 +45,7 @@ from hyenakit.ops.modal_conv.scan import (
     fold,
     unfold,
 )
-from hyenakit.ops.signals import (
-    Signals,
-    gated,
-    load_gated,
-    power_of_two_below,
-    rounded,
-    store,
-    store_input_grads,
-)
+from hyenakit.ops.signals import Signals, gated, load_gated, store, store_input_grads
 from hyenakit.ops.toeplitz import CHUNK, filter_scale, lag_sums, optional_scalar, toeplitz_block
 
 

@@ -5,17 +5,16 @@ a tuple of two (STATE / 2, columns) tiles. For a matrix product the two are stac
 apart, because a thread holds rows r and r + 8 of a tensor core's result.
 """
 
-import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from hyenakit.ops.arithmetic import TURN, cos_sin
 from hyenakit.ops.toeplitz import CHUNK
 
 LEVELS = tl.constexpr(4)
-_TURN = tl.constexpr(2 * math.pi)
 _UNDERFLOW = tl.constexpr(-1e4)
 
 
@@ -131,9 +130,8 @@ def _powers(log_poles: tl.tuple, exponents: tl.tensor, COMPLEX: tl.constexpr) ->
     """Phases are reduced in float64, so that a late power is as exact as an early one."""
     size = tl.exp(tl.maximum(log_poles[0].to(tl.float32), _UNDERFLOW) * exponents)
     if COMPLEX:
-        turns = log_poles[1].to(tl.float64) * exponents / tl.full((), _TURN, tl.float64)
-        angle = (turns - tl.floor(turns + 0.5)).to(tl.float32) * _TURN
-        return size * tl.cos(angle), size * tl.sin(angle)
+        turns = log_poles[1].to(tl.float64) * tl.full((), 1 / TURN, tl.float64) * exponents
+        return scaled(cos_sin(turns), size)
     else:
         return size, tl.exp(tl.maximum(log_poles[1].to(tl.float32), _UNDERFLOW) * exponents)
 
@@ -150,16 +148,15 @@ def tabulate(
     channel = tl.program_id(0)
     poles = load_pairs(log_poles + channel * reals, True, reals, STATE)
     weights = load_pairs(residues + channel * reals, True, reals, STATE)
-    lags = tl.arange(0, CHUNK)
-    # Both tables come from one set of powers: falling reverses them, and rising moves them on.
-    powers = _powers(poles, lags[None, :], COMPLEX)
-    rising = times(powers, _powers(poles, tl.full((1, 1), 1, tl.int32), COMPLEX), COMPLEX)
+    up = 1 + tl.arange(0, CHUNK)
+    down = -up + CHUNK
+    rising, falling = _powers(poles, up[None, :], COMPLEX), _powers(poles, down[None, :], COMPLEX)
     dtype: tl.constexpr = tables.rising.dtype.element_ty
     tl.store(table_pointers(tables.rising, channel, STATE), stacked(rising).to(dtype))
-    tl.store(table_pointers(tables.falling, channel, STATE), tl.flip(stacked(powers), 1).to(dtype))
-    responses = times(weights, powers, COMPLEX)
+    tl.store(table_pointers(tables.falling, channel, STATE), stacked(falling).to(dtype))
+    responses = times(weights, falling, COMPLEX)
     taps = responses[0] if COMPLEX else responses[0] + responses[1]
-    tl.store(tables.taps + channel * CHUNK + lags, tl.sum(taps, 0))
+    tl.store(tables.taps + channel * CHUNK + down, tl.sum(taps, 0))
     levels = tl.arange(0, LEVELS)[None, :]
     decays = _powers(poles, tl.full((1, LEVELS), CHUNK, tl.int32) << levels, COMPLEX)
     store_pairs(tables.decays + (channel * LEVELS + levels) * STATE, True, STATE, decays)

@@ -15,7 +15,10 @@ from hyenakit.ops.toeplitz import CHUNK
 _FEWEST_STEPS = 16
 
 # Forward and backward tunings, by the padded size of the state.
-_HOPPER = {64: (Tuning(4, 2), Tuning(4, 2)), 128: (Tuning(8, 2), Tuning(8, 2))}
+_HOPPER = {
+    64: (Tuning(4, 1, False), Tuning(4, 1, False)),
+    128: (Tuning(8, 1, False), Tuning(8, 1, False)),
+}
 _SMALLER_CARDS = {64: (Tuning(4, 2), Tuning(4, 1)), 128: (Tuning(8, 1), Tuning(8, 1))}
 
 

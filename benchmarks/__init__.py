@@ -1,0 +1,1 @@
+"""Our kernels and layers beside their peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,39 @@
+"""Measure our kernels and layers beside their peers. Needs a GPU with 80 GB of memory."""
+
+import argparse
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks import report
+from benchmarks.suites import SUITES
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--write", action="store_true", help="update the tables and plot in docs/")
+    args = parser.parse_args()
+    if unknown := [name for name in args.suites if name not in SUITES]:
+        parser.error(f"unknown suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
+    if not torch.cuda.is_available():
+        parser.error("no CUDA GPU found")
+
+    torch.manual_seed(0)
+    card = torch.cuda.get_device_name()
+    for name in args.suites or SUITES:
+        rows = list(SUITES[name]())
+        setting = f"{card}, torch {torch.__version__}, Triton {version('triton')}"
+        text = f"`python -m benchmarks {name}` on {setting}:\n\n{report.table(rows)}"
+        print(text, end="\n\n", flush=True)
+        if args.write:
+            report.replace_section(DOCS / "performance.md", name, text)
+            if name == "layers":
+                report.plot_layers(rows, card, DOCS / "layers.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Time and memory of calls on the GPU."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Call = Callable[[], object]
+
+ROUNDS = 5
+ROUND_MS = 10.0
+
+
+@dataclass(frozen=True)
+class Peer:
+    """One way to compute a result, and the tensors that training needs gradients for."""
+
+    forward: Callable[[], Tensor]
+    trained: Sequence[Tensor]
+
+    def with_backward(self, grad: Tensor) -> Call:
+        return lambda: torch.autograd.grad(self.forward(), self.trained, grad)
+
+
+def gpu_ms(calls: Mapping[str, Call]) -> dict[str, float]:
+    """Each call's GPU time by CUDA-graph replay: the median of rounds in which they take turns."""
+    graphs = {name: _capture(call) for name, call in calls.items()}
+    repeats = {name: 1 + int(ROUND_MS / _replay_ms(graph, 1)) for name, graph in graphs.items()}
+    rounds = [
+        {name: _replay_ms(graphs[name], repeats[name]) for name in calls} for _ in range(ROUNDS)
+    ]
+    return {name: statistics.median(times[name] for times in rounds) for name in calls}
+
+
+def _capture(call: Call) -> torch.cuda.CUDAGraph:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        call()  # Compiling and planning cannot be captured.
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+    graph.replay()
+    return graph
+
+
+def _replay_ms(graph: torch.cuda.CUDAGraph, repeats: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(repeats):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / repeats
+
+
+def wall_ms(call: Call) -> float:
+    """The time of eager calls in a row, which the host bounds when they are short."""
+    call()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(ROUNDS):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3 / ROUNDS
+
+
+def peak_mib(call: Call) -> float:
+    """The most memory that a call holds at once, beyond what was allocated before it."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20

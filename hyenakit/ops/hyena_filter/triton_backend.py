@@ -1,0 +1,139 @@
+"""The Triton backend of `hyena_filter`, as PyTorch operators with their derivative."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyenakit.ops import triton_support
+from hyenakit.ops.launch import ceil_div, launch, steps_per_program
+
+MAX_WIDTH = 64
+_FEWEST_STEPS = 8
+_OPTIONS = {"num_warps": 4, "num_stages": 2}
+
+
+def refuses(
+    features: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    frequency: Tensor,
+    readout: Tensor,
+    decay: Tensor,
+    shift: float,
+) -> str | None:
+    if features.dtype != torch.float32:
+        return "needs float32 weights"
+    if max(weights[0].shape) > MAX_WIDTH:
+        return "takes at most 64 features and a width of 64"
+    if features.requires_grad or decay.requires_grad:
+        return "has no gradient for features or decay"
+    return triton_support.unavailable(features.device)
+
+
+def hyena_filter(
+    features: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    frequency: Tensor,
+    readout: Tensor,
+    decay: Tensor,
+    shift: float,
+) -> Tensor:
+    # In the order that the backward pass reaches them.
+    layers = [x for layer in zip(weights[::-1], biases[::-1], strict=True) for x in layer]
+    return _forward(features, readout, [*layers, frequency], decay, float(shift))[0]
+
+
+def _network(
+    features: Tensor, readout: Tensor, parameters: list[Tensor], decay: Tensor, shift: float
+) -> tuple[Any, int, int]:
+    """The kernels' operands, and the padded number of inputs and width."""
+    from hyenakit.ops.hyena_filter.kernels import Network
+
+    *layers, frequency = (x.contiguous() for x in parameters)
+    weights, biases = tuple(layers[-2::-2]), tuple(layers[::-2])
+    (rows, width), inputs = readout.shape, features.shape[1]
+    tensors = features.contiguous(), weights, biases, frequency, readout.contiguous()
+    network = Network(*tensors, decay.contiguous(), shift, inputs, width, rows)
+    return network, 16 if inputs <= 16 else MAX_WIDTH, MAX_WIDTH
+
+
+@torch.library.custom_op("hyenakit::hyena_filter", mutates_args=())
+def _forward(
+    features: Tensor, readout: Tensor, parameters: list[Tensor], decay: Tensor, shift: float
+) -> tuple[Tensor, Tensor]:
+    """The taps, and for the backward pass the sine network's output."""
+    from hyenakit.ops.hyena_filter import kernels
+
+    k, kept = _empty_outputs(features, readout)
+    network, *padded = _network(features, readout, parameters, decay, shift)
+    length = len(features)
+    blocks = ceil_div(length, kernels.BLOCK.value)
+    launch(kernels.forward, blocks, k.device, network, k, kept, length, *padded, **_OPTIONS)
+    return k, kept
+
+
+@_forward.register_fake
+def _empty_outputs(features: Tensor, readout: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    (rows, width), length = readout.shape, features.shape[0]
+    return readout.new_empty(rows, length), readout.new_empty(width, length)
+
+
+@torch.library.custom_op("hyenakit::hyena_filter_backward", mutates_args=())
+def _backward(
+    features: Tensor,
+    readout: Tensor,
+    parameters: list[Tensor],
+    decay: Tensor,
+    shift: float,
+    kept: Tensor,
+    grad_k: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The gradient of the readout, and those of the parameters end to end."""
+    from hyenakit.ops.hyena_filter import kernels
+
+    network, inputs, width = _network(features, readout, parameters, decay, shift)
+    grad_k, device, length, block = (
+        grad_k.contiguous(),
+        kept.device,
+        len(features),
+        kernels.BLOCK.value,
+    )
+    blocks, row_blocks = ceil_div(length, block), ceil_div(len(readout), block)
+
+    steps = steps_per_program(blocks, row_blocks, _FEWEST_STEPS, device)
+    readouts = readout.new_empty(ceil_div(blocks, steps), *readout.shape)
+    operands = network, grad_k, kept, readouts, length, steps * block, width
+    launch(kernels.readout_grad, len(readouts) * row_blocks, device, *operands, **_OPTIONS)
+
+    grads = readout.new_empty(blocks, sum(x.numel() for x in parameters))
+    operands = network, grad_k, grads, length, grads.shape[1], inputs, width
+    launch(kernels.network_grad, blocks, device, *operands, **_OPTIONS)
+    return readouts.sum(0), grads.sum(0)
+
+
+@_backward.register_fake
+def _empty_grads(
+    features: Tensor, readout: Tensor, parameters: list[Tensor], *_: Any
+) -> tuple[Tensor, Tensor]:
+    return readout.new_empty(readout.shape), readout.new_empty(sum(x.numel() for x in parameters))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    features, readout, parameters, decay, ctx.shift = inputs
+    ctx.save_for_backward(features, readout, decay, output[1], *parameters)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad_k: Tensor, _: None) -> tuple[Any, ...]:
+    features, readout, decay, kept, *parameters = ctx.saved_tensors
+    grad_readout, flat = _backward(features, readout, parameters, decay, ctx.shift, kept, grad_k)
+    pieces = flat.split([x.numel() for x in parameters])
+    grads = [piece.view_as(x) for piece, x in zip(pieces, parameters, strict=True)]
+    return None, grad_readout, grads, None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
