@@ -17,28 +17,22 @@ def filter_scale(k: tl.tensor, taps: int, skip: tl.tensor, MOST_TAPS: tl.constex
 
 
 @triton.jit
-def toeplitz_block(
-    filter: tl.tuple,
-    FIRST: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    dtype: tl.constexpr,
-) -> tl.tensor:
-    """The matrix that takes HEIGHT inputs to the WIDTH outputs that start FIRST positions later.
+def toeplitz_block(filter: tl.tuple, OFFSET: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """The matrix that takes a chunk of inputs to the chunk of outputs OFFSET positions later.
 
     `filter` is (pointer to the taps, their number, skip, scale), and the result is over the scale.
     """
     k, taps, skip, scale = filter
-    lags = FIRST + tl.arange(0, WIDTH)[None, :] - tl.arange(0, HEIGHT)[:, None]
+    lags = tl.arange(0, CHUNK)[None, :] - tl.arange(0, CHUNK)[:, None] + OFFSET
     block = tl.load(k + lags, mask=(lags >= 0) & (lags < taps), other=0.0).to(tl.float32)
     return ((block + tl.where(lags == 0, skip, 0.0)) * (1 / scale)).to(dtype)
 
 
 @triton.jit
-def lag_sums(block: tl.tensor, FIRST: tl.constexpr, lags: tl.tensor) -> tl.tensor:
-    """Sum the gradient of a `toeplitz_block` along the diagonal of each of `lags`."""
-    columns = tl.arange(0, block.shape[0])[:, None] + lags[None, :] - FIRST
-    inside = (columns >= 0) & (columns < block.shape[1])
+def lag_sums(block: tl.tensor, diagonals: tl.tensor) -> tl.tensor:
+    """Sum the gradient of a `toeplitz_block` along each of `diagonals`, 0 being the main one."""
+    columns = tl.arange(0, CHUNK)[:, None] + diagonals[None, :]
+    inside = (columns >= 0) & (columns < CHUNK)
     return tl.sum(tl.where(inside, tl.gather(block, tl.where(inside, columns, 0), 1), 0.0), 0)
 
 

@@ -1,13 +1,13 @@
-"""The kernels of `fir_conv`: a short filter as two Toeplitz blocks on tensor cores.
+"""The kernels of `fir_conv`: a short filter as a few Toeplitz blocks on tensor cores.
 
-A tile's rows are consecutive chunks of WIDTH positions, running on from one sample into the next.
-With `halo` the HALO >= taps positions before each chunk,
+Samples are cut into stretches, and a tile's rows are one chunk of 64 positions from each of ROWS
+stretches. A program keeps one channel's blocks and walks along its stretches, holding on to the
+last BLOCKS = ceil(taps / 64) tiles:
 
-    y = x @ own + halo @ before.
+    y[c] = x[c] @ block[0] + x[c - 1] @ block[1] + ...
 
-The halo is loaded a second time, from cache. A program keeps one channel's blocks and loops over
-tiles. The backward pass is the same with the halo after each chunk, and sums x.T @ grad for the
-filter as it goes. Memory bounds both up to 64 taps, and beyond that the L2 cache does.
+The backward pass walks the other way, and sums x[c].T @ grad[c + m] for block m as it goes.
+Memory bounds both: only the few chunks where stretches meet are read twice.
 """
 
 from typing import NamedTuple
@@ -16,9 +16,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.arithmetic import rounded
-from hyenakit.ops.signals import Signals, gated, load, load_gated, store, store_input_grads
-from hyenakit.ops.toeplitz import filter_scale, lag_sums, optional_scalar, toeplitz_block
+from hyenakit.ops.arithmetic import pinned, rounded
+from hyenakit.ops.signals import Signals, gated, load_gated, store, store_input_grads
+from hyenakit.ops.toeplitz import CHUNK, filter_scale, lag_sums, optional_scalar, toeplitz_block
 
 
 class Filter(NamedTuple):
@@ -28,34 +28,43 @@ class Filter(NamedTuple):
 
 
 @triton.jit
-def _load_filter(weights: Filter, channel: int, taps: int, HALO: tl.constexpr) -> tl.tuple:
-    k, skip = weights.k + channel * taps, optional_scalar(weights.skip, channel)
-    return k, taps, skip, filter_scale(k, taps, skip, HALO)
-
-
-@triton.jit
-def _rows(
-    step: int, channel: int, batch: int, length: int, ROWS: tl.constexpr, WIDTH: tl.constexpr
+def _load_blocks(
+    weights: Filter, channel: int, taps: int, BLOCKS: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tuple:
-    """Each row's sample and first position, and its end: 0 for rows past the last sample."""
-    rows, chunks = step * ROWS + tl.arange(0, ROWS)[:, None], tl.cdiv(length, WIDTH)
-    samples = rows // chunks
-    return samples, channel, rows % chunks * WIDTH, tl.where(samples < batch, length, 0)
+    """The BLOCKS + 1 Toeplitz blocks, and the scale that they are to be multiplied by."""
+    k, skip = weights.k + channel * taps, optional_scalar(weights.skip, channel)
+    scale, blocks = filter_scale(k, taps, skip, BLOCKS * CHUNK), ()
+    for m in tl.static_range(BLOCKS + 1):
+        blocks += (toeplitz_block((k, taps, skip, scale), m * CHUNK, dtype),)
+    return blocks, scale
 
 
 @triton.jit
-def _place(rows: tl.tuple, FIRST: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    samples, channel, starts, ends = rows
-    positions = starts + (FIRST + tl.arange(0, WIDTH)[None, :])
+def _stretches(channels: int, batch: int, length: int, steps: int, ROWS: tl.constexpr) -> tl.tuple:
+    """This program's samples and channel, and where its rows start and their samples end."""
+    channel, part = tl.program_id(0) % channels, tl.program_id(0) // channels
+    rows, per_sample = part * ROWS + tl.arange(0, ROWS)[:, None], tl.cdiv(length, steps * CHUNK)
+    samples, starts = rows // per_sample, rows % per_sample * steps * CHUNK
+    return samples, channel, starts, tl.where(samples < batch, length, 0)
+
+
+@triton.jit
+def _place(stretches: tl.tuple, step: int) -> tl.tuple:
+    samples, channel, starts, ends = stretches
+    positions = starts + (tl.arange(0, CHUNK)[None, :] + step * CHUNK)
     return samples, channel, positions, (positions >= 0) & (positions < ends)
 
 
 @triton.jit
-def _input(io: Signals, place: tl.tuple) -> tl.tensor:
-    return gated(load(io.u, place), io.pre_gate, place)
+def _all_but_last(tiles: tl.tuple) -> tl.tuple:
+    """Triton loads nothing ahead in a loop that hands a value on untouched, hence `pinned`."""
+    kept = (tiles[0],)
+    for m in tl.static_range(1, len(tiles) - 1):
+        kept += (pinned(tiles[m]),)
+    return kept
 
 
-@triton.jit(do_not_specialize=["channels", "batch", "taps", "steps", "tiles"])
+@triton.jit(do_not_specialize=["channels", "batch", "taps", "steps"])
 def forward(
     io: Signals,
     weights: Filter,
@@ -64,26 +73,26 @@ def forward(
     length: int,
     taps: int,
     steps: int,
-    tiles: int,
     ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HALO: tl.constexpr,
+    BLOCKS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    channel, part = tl.program_id(0) % channels, tl.program_id(0) // channels
-    dtype: tl.constexpr = io.u.data.dtype.element_ty
-    k = _load_filter(weights, channel, taps, HALO)
-    own = toeplitz_block(k, 0, WIDTH, WIDTH, dtype)
-    before = toeplitz_block(k, HALO, HALO, WIDTH, dtype)
-    scale, bias = k[3], optional_scalar(weights.bias, channel)
-    for step in tl.range(part * steps, tl.minimum((part + 1) * steps, tiles), num_stages=STAGES):
-        rows = _rows(step, channel, batch, length, ROWS, WIDTH)
-        place = _place(rows, 0, WIDTH)
-        y = tl.dot(_input(io, _place(rows, -HALO, HALO)), before, tl.dot(_input(io, place), own))
+    stretches = _stretches(channels, batch, length, steps, ROWS)
+    blocks, scale = _load_blocks(weights, stretches[1], taps, BLOCKS, io.u.data.dtype.element_ty)
+    bias, earlier = optional_scalar(weights.bias, stretches[1]), ()
+    for m in tl.static_range(BLOCKS):
+        earlier += (load_gated(io.u, io.pre_gate, _place(stretches, -1 - m))[0],)
+    for step in tl.range(steps, num_stages=STAGES):
+        place = _place(stretches, step)
+        x = (load_gated(io.u, io.pre_gate, place)[0],) + earlier  # noqa: RUF005
+        y = tl.zeros((ROWS, CHUNK), tl.float32)
+        for m in tl.static_range(BLOCKS + 1):
+            y = tl.dot(x[m], blocks[m], y)
         store(io.y, place, gated(y * scale + bias, io.post_gate, place))
+        earlier = _all_but_last(x)
 
 
-@triton.jit(do_not_specialize=["channels", "batch", "taps", "steps", "tiles"])
+@triton.jit(do_not_specialize=["channels", "batch", "taps", "steps"])
 def backward(
     io: Signals,
     weights: Filter,
@@ -93,33 +102,35 @@ def backward(
     length: int,
     taps: int,
     steps: int,
-    tiles: int,
     ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HALO: tl.constexpr,
+    BLOCKS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """`grad_weights` is (parts, channels, taps + 1): the taps' gradients, then the bias's."""
-    channel, part = tl.program_id(0) % channels, tl.program_id(0) // channels
-    dtype: tl.constexpr = io.u.data.dtype.element_ty
-    k = _load_filter(weights, channel, taps, HALO)
-    own = toeplitz_block(k, 0, WIDTH, WIDTH, dtype)
-    after = toeplitz_block(k, WIDTH, WIDTH, HALO, dtype)
-    grad_own, grad_after = tl.zeros((WIDTH, WIDTH), tl.float32), tl.zeros((WIDTH, HALO), tl.float32)
+    stretches = _stretches(channels, batch, length, steps, ROWS)
+    blocks, scale = _load_blocks(weights, stretches[1], taps, BLOCKS, io.u.data.dtype.element_ty)
+    later, grad_blocks = (), (tl.zeros((CHUNK, CHUNK), tl.float32),)
+    for m in tl.static_range(BLOCKS):
+        later += (load_gated(io.grad_y, io.post_gate, _place(stretches, steps + m))[0],)
+        grad_blocks += (tl.zeros((CHUNK, CHUNK), tl.float32),)
     grad_bias = tl.zeros((ROWS,), tl.float32)
-    for step in tl.range(part * steps, tl.minimum((part + 1) * steps, tiles), num_stages=STAGES):
-        rows = _rows(step, channel, batch, length, ROWS, WIDTH)
-        place, ahead = _place(rows, 0, WIDTH), _place(rows, WIDTH, HALO)
+    for step in tl.range(steps, num_stages=STAGES):
+        place = _place(stretches, steps - 1 - step)
         x, factors = load_gated(io.u, io.pre_gate, place)
-        grad = load_gated(io.grad_y, io.post_gate, place)[0]
-        grad_ahead = load_gated(io.grad_y, io.post_gate, ahead)[0]
-        grad_x = tl.dot(grad_ahead, after.T, tl.dot(grad, own.T)) * k[3]
-        store_input_grads(io, place, rounded(grad_x, dtype), factors)
-        grad_own, grad_after = tl.dot(x.T, grad, grad_own), tl.dot(x.T, grad_ahead, grad_after)
+        grads = (load_gated(io.grad_y, io.post_gate, place)[0],) + later  # noqa: RUF005
+        grad_x, sums = tl.zeros((CHUNK, ROWS), tl.float32), ()
+        for m in tl.static_range(BLOCKS + 1):
+            grad_x = tl.dot(blocks[m], grads[m].T, grad_x)
+        store_input_grads(io, place, rounded(grad_x * scale, x.dtype).T, factors)
+        for m in tl.static_range(BLOCKS + 1):
+            sums += (tl.dot(x.T, grads[m], grad_blocks[m]),)
         if weights.bias is not None:
-            grad_bias += tl.sum(grad.to(tl.float32), 1)
-    lags = tl.arange(0, HALO)
+            grad_bias += tl.sum(grads[0].to(tl.float32), 1)
+        later, grad_blocks = _all_but_last(grads), sums
+
     grad_weights += tl.program_id(0) * (taps + 1)
-    grad_k = lag_sums(grad_own, 0, lags) + lag_sums(grad_after, WIDTH, lags)
-    tl.store(grad_weights + lags, grad_k, mask=lags < taps)
+    for m in tl.static_range(BLOCKS):
+        lags = tl.arange(0, CHUNK)
+        grad_k = lag_sums(grad_blocks[m], lags) + lag_sums(grad_blocks[m + 1], lags - CHUNK)
+        tl.store(grad_weights + m * CHUNK + lags, grad_k, mask=lags + m * CHUNK < taps)
     tl.store(grad_weights + taps, tl.sum(grad_bias))

@@ -9,28 +9,26 @@ from hyenakit.ops.fir_conv import kernels
 from hyenakit.ops.fir_conv.kernels import Filter
 from hyenakit.ops.launch import Tuning, card, ceil_div, launch, steps_per_program
 from hyenakit.ops.signals import signals
+from hyenakit.ops.toeplitz import CHUNK
 
-_FEWEST_STEPS = 8
+_FEWEST_STEPS = 16
 
 
 class Plan(NamedTuple):
     rows: int
-    width: int
     tuning: Tuning
 
 
-# Forward and backward plans, by the most taps that they take.
+# Forward and backward plans, by the chunks that the filter spans.
 _HOPPER = {
-    16: (Plan(64, 64, Tuning(4, 3)), Plan(64, 64, Tuning(4, 3))),
-    64: (Plan(64, 64, Tuning(4, 3)), Plan(64, 64, Tuning(4, 2))),
-    128: (Plan(64, 64, Tuning(4, 2)), Plan(64, 64, Tuning(4, 2))),
-    256: (Plan(64, 64, Tuning(8, 1)), Plan(32, 64, Tuning(8, 1))),
+    1: (Plan(64, Tuning(4, 3)), Plan(64, Tuning(4, 3))),
+    2: (Plan(64, Tuning(4, 3)), Plan(64, Tuning(4, 2))),
+    4: (Plan(64, Tuning(4, 2)), Plan(32, Tuning(8, 2))),
 }
 _SMALLER_CARDS = {
-    16: (Plan(64, 64, Tuning(4, 2)), Plan(64, 64, Tuning(4, 2))),
-    64: (Plan(64, 64, Tuning(4, 2)), Plan(32, 64, Tuning(4, 2))),
-    128: (Plan(32, 64, Tuning(4, 2)), Plan(32, 64, Tuning(8, 1))),
-    256: (Plan(32, 64, Tuning(8, 1)), Plan(16, 64, Tuning(8, 1))),
+    1: (Plan(64, Tuning(4, 2)), Plan(32, Tuning(4, 2))),
+    2: (Plan(64, Tuning(4, 2)), Plan(32, Tuning(8, 2))),
+    4: (Plan(32, Tuning(8, 2)), Plan(32, Tuning(8, 1))),
 }
 
 
@@ -56,10 +54,14 @@ def _arguments(u: Tensor, weights: Filter, backward: bool) -> tuple[int, dict[st
     """How many programs share a channel, and the kernel's arguments."""
     (batch, channels, length), taps = u.shape, weights.k.shape[1]
     plans = _HOPPER if card(u.device).roomy else _SMALLER_CARDS
-    halo = min(most for most in plans if most >= taps)
-    rows, width, tuning = plans[halo][backward]
-    tiles = ceil_div(batch * ceil_div(length, width), rows)
-    steps = steps_per_program(tiles, channels, _FEWEST_STEPS, u.device)
-    sizes = {"batch": batch, "channels": channels, "length": length, "taps": taps}
-    sizes |= {"steps": steps, "tiles": tiles, "ROWS": rows, "WIDTH": width, "HALO": halo}
-    return ceil_div(tiles, steps), {"weights": weights, **sizes, **tuning.options()}
+    blocks = min(blocks for blocks in plans if blocks * CHUNK.value >= taps)
+    rows, tuning = plans[blocks][backward]
+    chunks = ceil_div(length, CHUNK.value)
+    most_steps = steps_per_program(
+        ceil_div(batch * chunks, rows), channels, _FEWEST_STEPS, u.device
+    )
+    stretches = ceil_div(chunks, most_steps)  # Of each sample.
+    steps = ceil_div(chunks, max(stretches, 1))
+    sizes = {"batch": batch, "channels": channels, "length": length, "taps": taps, "steps": steps}
+    sizes |= {"ROWS": rows, "BLOCKS": blocks}
+    return ceil_div(batch * stretches, rows), {"weights": weights, **sizes, **tuning.options()}

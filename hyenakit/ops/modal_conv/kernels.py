@@ -93,7 +93,7 @@ def _load_tables(
     falling = tl.load(table_pointers(tables.falling, channel, STATE))
     k, direct = tables.taps + channel * CHUNK, optional_scalar(skip, channel)
     scale = filter_scale(k, CHUNK, direct, CHUNK)
-    toeplitz = toeplitz_block((k, CHUNK, direct, scale), 0, CHUNK, CHUNK, rising.dtype)
+    toeplitz = toeplitz_block((k, CHUNK, direct, scale), 0, rising.dtype)
     return rising, falling, toeplitz, scale
 
 
@@ -262,7 +262,7 @@ def backward(
         store_input_grads(io, place, rounded(grad_x, x.dtype), factors)
 
     # Lags within a chunk, from the Toeplitz block's diagonals.
-    by_taps = lag_sums(by_toeplitz, 0, down)
+    by_taps = lag_sums(by_toeplitz, down)
     powers = unstacked(tl.load(table_pointers(tables.falling, channel, STATE)).to(tl.float32))
     by_residues = plus(by_residues, summed(scaled(powers, by_taps[None, :])))
     by_lag = plus(by_lag, summed(scaled(powers, (by_taps * down)[None, :])))
