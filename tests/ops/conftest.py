@@ -1,0 +1,19 @@
+import pytest
+
+from hyenakit.ops.launch import Card
+from tests.ops.convolutions import OPS
+
+
+# The scope keeps each op's tests together, so that fewer workers compile the same kernels.
+@pytest.fixture(params=OPS, scope="module")
+def op(request):
+    return request.param
+
+
+@pytest.fixture
+def small_card(monkeypatch):
+    """Make the kernels take their plans for a card with 99 KB of shared memory."""
+    asked = []
+    monkeypatch.setattr(Card, "roomy", property(lambda card: bool(asked.append(card))))
+    yield
+    assert asked, "no plan depended on the card"

@@ -1,0 +1,64 @@
+"""The convolutions under `torch.compile`, and the operators that it sees."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from hyenakit import ops
+from tests.ops.convolutions import (
+    GPU,
+    as_tuple,
+    assert_matches,
+    check,
+    first_dtype,
+    make,
+    triton_only,
+)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def compile_counting(op, compiler):
+    counter = CompileCounterWithBackend(compiler)
+    return torch.compile(getattr(ops, op), fullgraph=True, backend=counter), counter
+
+
+@first_dtype
+def test_new_lengths_reuse_one_graph(op, backend):
+    kernels = backend.name == "triton"
+    compiled, counter = compile_counting(op, "inductor" if GPU and kernels else "aot_eager")
+    for length in (144, 160, 176):
+        inputs = make(op, backend.dtype, length=length)
+        assert_matches(op, inputs, as_tuple(compiled(**inputs, backend=backend.name)))
+    assert counter.frame_count <= 2  # One for the first length, and one for any.
+    for graph in counter.graphs:
+        assert (f"ops.hyenakit.{op}" in graph.code) == kernels
+
+
+class OperatorCalls(TorchDispatchMode):
+    """The arguments of each of hyenakit's operators that is called inside the block."""
+
+    def __init__(self):
+        super().__init__()
+        self.arguments = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "hyenakit":
+            self.arguments[func] = args
+        return func(*args, **(kwargs or {}))
+
+
+@triton_only
+def test_operators_pass_opcheck(op, backend):
+    with OperatorCalls() as calls:
+        check(op, backend, make(op, backend.dtype))
+    (forward, inputs), (backward, saved) = calls.arguments.items()
+    inputs = tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_(), inputs)
+    saved = tree_map_only(torch.Tensor, torch.Tensor.detach, saved)
+    for operator, arguments in [(forward, inputs), (backward, saved)]:
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
