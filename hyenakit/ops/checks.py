@@ -1,23 +1,23 @@
 """Argument checks that ops share. Each error names the argument, what it got and what works."""
 
+from typing import Any
+
 from torch import Tensor
 
 
 def check_tensor(
     name: str,
-    x: Tensor | None,
+    x: Tensor,
     like: Tensor | None = None,
     *,
     kind: str = "floating-point",
     **sizes: int | None,
 ) -> None:
-    """Check that `x`, if given, is a tensor of this `kind` on the device of `like`.
+    """Check that `x` is a tensor of this `kind` on the device of `like`.
 
     `sizes` names its dimensions in order; a size of None is free.
     `kind` is "floating-point", "floating-point or complex", "integer" or "any".
     """
-    if x is None:
-        return
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
     found = (
@@ -32,3 +32,9 @@ def check_tensor(
         raise ValueError(f"{name} must have shape ({shape}), got {tuple(x.shape)}")
     if like is not None and x.device != like.device:
         raise ValueError(f"{name} must be on {like.device} like the input, got {x.device}")
+
+
+def check_optional(name: str, x: Tensor | None, like: Tensor, **expected: Any) -> None:
+    """`check_tensor` for an argument that may be None."""
+    if x is not None:
+        check_tensor(name, x, like, **expected)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyenakit.ops.checks import check_tensor
+from hyenakit.ops.checks import check_optional, check_tensor
 from hyenakit.ops.precision import output_dtype, working_dtype
 
 
@@ -14,11 +14,11 @@ def prepare_signals(
     """Check the input, skip and gates. Return the input and the gates in the output's dtype."""
     check_tensor("u", u, batch=None, channels=None, length=None)
     batch, channels, length = u.shape
-    check_tensor("skip", skip, u, channels=channels)
+    check_optional("skip", skip, u, channels=channels)
     dtype = output_dtype(u)
     gates = {"pre_gate": pre_gate, "post_gate": post_gate}
     for name, gate in gates.items():
-        check_tensor(name, gate, u, batch=batch, channels=channels, length=length)
+        check_optional(name, gate, u, batch=batch, channels=channels, length=length)
         gates[name] = None if gate is None else gate.to(dtype)
     return u.to(dtype), gates
 

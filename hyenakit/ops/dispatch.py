@@ -24,10 +24,14 @@ _recordings: list[dict[str, set[str]]] = []
 
 @dataclass(frozen=True)
 class Backend:
-    """One implementation of an op. Both functions take the op's validated arguments."""
+    """One implementation of an op. Each function takes the op's validated arguments.
+
+    `slower` is the measured rule for "auto": true where the next backend is the faster one.
+    """
 
     run: Callable[..., Any]
     refuses: Callable[..., str | None] | None = None
+    slower: Callable[..., bool] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -106,7 +110,8 @@ class Op:
     def _choose(self, backend: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         self.check_name(backend)
         for name in self._candidates(backend, args[0]):
-            if self._refusal(name, args, kwargs) is None:
+            slower = self.backends[name].slower if backend == AUTO else None
+            if not self._refusal(name, args, kwargs) and not (slower and slower(*args, **kwargs)):
                 return name
         return None
 

@@ -21,14 +21,17 @@ class Card(NamedTuple):
 
 
 class Tuning(NamedTuple):
-    """The warps of a program, and how many steps ahead its loop loads."""
+    """The warps of a program, and how many steps ahead its loop loads.
+
+    Without `all_loads` only the operands of matrix products load ahead, which saves shared memory.
+    """
 
     warps: int
     stages: int
-    everything: bool = True
+    all_loads: bool = True
 
     def options(self) -> dict[str, Any]:
-        stages = self.stages if self.everything else None
+        stages = self.stages if self.all_loads else None
         return {"num_warps": self.warps, "num_stages": self.stages, "STAGES": stages}
 
 

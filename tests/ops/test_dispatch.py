@@ -62,6 +62,16 @@ def test_auto_takes_the_reference_past_the_limits_of_the_kernels(op, sizes):
     assert auto_runs_on(op, make(op, torch.float16, **sizes)) == "reference"
 
 
+@pytest.mark.parametrize(("channels", "chosen"), [(2, "reference"), (4, "quick")])
+def test_auto_passes_over_a_backend_where_it_is_slower(monkeypatch, channels, chosen):
+    op = OPS["fir_conv"]
+    op.backends["quick"] = Backend(doubled, slower=lambda u, *_: u.shape[1] < 3)
+    monkeypatch.setattr(op, "built_in", ("quick", "reference"))
+    inputs = make("fir_conv", torch.float32, 1, channels, bare=True)
+    assert ops.explain("fir_conv", **inputs).chosen == chosen
+    assert ops.explain("fir_conv", **inputs, backend="quick").chosen == "quick"
+
+
 def test_the_meta_device_gives_shapes(op):
     inputs = {name: x.to("meta") for name, x in make(op, torch.bfloat16).items()}
     y = as_tuple(getattr(ops, op)(**inputs))[0]

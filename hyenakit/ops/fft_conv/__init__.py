@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hyenakit.ops.checks import check_tensor
+from hyenakit.ops.checks import check_optional
 from hyenakit.ops.convolution import check_filter, prepare_signals
 from hyenakit.ops.dispatch import Arguments, Backend, Op
 from hyenakit.ops.fft_conv import reference, triton_backend
@@ -64,8 +64,10 @@ def _prepare(
 ) -> Arguments:
     u, gates = prepare_signals(u, skip, pre_gate, post_gate)
     check_filter("k", k, u)
-    check_tensor("k_future", k_future, u, rows=k.shape[0], taps=None)
-    check_tensor("dropout_mask", dropout_mask, u, kind="any", batch=u.shape[0], channels=u.shape[1])
+    check_optional("k_future", k_future, u, rows=k.shape[0], taps=None)
+    check_optional(
+        "dropout_mask", dropout_mask, u, kind="any", batch=u.shape[0], channels=u.shape[1]
+    )
     if activation is not None and activation not in reference.ACTIVATIONS:
         raise ValueError(f"activation must be None, 'gelu' or 'silu', got {activation!r}")
     options = {"activation": activation, "dropout_mask": dropout_mask, "k_future": k_future}

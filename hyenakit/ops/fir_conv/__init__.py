@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hyenakit.ops.checks import check_tensor
+from hyenakit.ops.checks import check_optional
 from hyenakit.ops.convolution import check_filter, prepare_signals
 from hyenakit.ops.dispatch import Arguments, Backend, Op
 from hyenakit.ops.fir_conv import reference, triton_backend
@@ -54,8 +54,8 @@ def _prepare(
     u, gates = prepare_signals(u, skip, pre_gate, post_gate)
     batch, channels, _ = u.shape
     check_filter("k", k, u)
-    check_tensor("bias", bias, u, channels=channels)
-    check_tensor("history", history, u, batch=batch, channels=channels, positions=k.shape[1] - 1)
+    check_optional("bias", bias, u, channels=channels)
+    check_optional("history", history, u, batch=batch, channels=channels, positions=k.shape[1] - 1)
     return (u, k, skip), gates | {"bias": bias, "history": history}
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hyenakit.ops.checks import check_tensor
+from hyenakit.ops.checks import check_optional, check_tensor
 from hyenakit.ops.convolution import check_filter, prepare_signals
 from hyenakit.ops.dispatch import Arguments, Backend, Op
 from hyenakit.ops.modal_conv import reference, triton_backend
@@ -65,7 +65,7 @@ def _prepare(
     dtype, kind = working_dtype(u), "floating-point"
     if log_poles.is_complex() or residues.is_complex():
         dtype, kind = torch.promote_types(dtype, torch.complex64), either
-    check_tensor("state", state, u, kind=kind, batch=batch, channels=channels, modes=modes)
+    check_optional("state", state, u, kind=kind, batch=batch, channels=channels, modes=modes)
     # Float64 poles stay so: an error in a pole's phase grows with every position.
     log_poles = log_poles.to(torch.promote_types(log_poles.dtype, dtype))
     state = None if state is None else state.to(dtype)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hyenakit.ops.checks import check_tensor
+from hyenakit.ops.checks import check_optional, check_tensor
 from hyenakit.ops.dispatch import Arguments, Backend, Op
 from hyenakit.ops.precision import output_dtype
 from hyenakit.ops.swiglu import reference
@@ -47,8 +47,8 @@ def _prepare(
     if rows % 2:
         raise ValueError(f"w12 must have 2 * hidden rows, got {rows}")
     check_tensor("w3", w3, x, features=None, hidden=rows // 2)
-    check_tensor("b12", b12, x, rows=rows)
-    check_tensor("b3", b3, x, features=w3.shape[0])
+    check_optional("b12", b12, x, rows=rows)
+    check_optional("b3", b3, x, features=w3.shape[0])
     dtype = output_dtype(x)
     b12, b3 = (None if b is None else b.to(dtype) for b in (b12, b3))
     return (x.to(dtype), w12.to(dtype), w3.to(dtype)), {"b12": b12, "b3": b3}
