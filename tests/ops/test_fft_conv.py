@@ -117,6 +117,15 @@ def test_a_constant_input_and_filter_do_not_overflow_the_spectrum(backend, lengt
 
 
 @first_dtype
+@pytest.mark.parametrize("length", [2**14, on_gpu(2**18)])
+def test_long_rows_of_zeros(backend, length):
+    inputs = make(OP, backend.dtype, 1, 3, length)
+    with torch.no_grad():
+        inputs["u"][0, 0] = inputs["post_gate"][0, 0] = inputs["k"][1] = inputs["skip"][1] = 0
+    check(OP, backend, inputs)
+
+
+@first_dtype
 @pytest.mark.parametrize("length", [LENGTH, on_gpu(4096), on_gpu(16_384)])
 def test_a_batch_split_over_several_programs(backend, length):
     check(OP, backend, make(OP, backend.dtype, 17, 2, length))

@@ -39,9 +39,10 @@ def test_ragged_lengths_shorter_and_longer_than_the_filter(backend, taps, length
 
 
 @first_dtype
-@pytest.mark.parametrize(("batch", "length"), [(401, 144), (1, 70_000), on_gpu(1, 2**22)])
-def test_rows_split_over_several_programs(backend, batch, length):
-    check(OP, backend, make(OP, backend.dtype, batch, 2, length))
+@pytest.mark.parametrize("taps", [7, 128, 256])
+@pytest.mark.parametrize(("batch", "length"), [(401, 400), (3, 50_000), on_gpu(1, 2**22)])
+def test_rows_split_over_several_programs(backend, batch, length, taps):
+    check(OP, backend, make(OP, backend.dtype, batch, 2, length, taps=taps))
 
 
 @first_dtype
@@ -74,10 +75,10 @@ def test_a_filter_beyond_the_range_of_float16(backend):
 
 
 @triton_only
-@pytest.mark.parametrize("taps", [16, 64, 128, 256])
+@pytest.mark.parametrize("taps", [64, 128, 256])
 @pytest.mark.usefixtures("small_card")
 def test_plans_for_small_cards(backend, taps):
-    check(OP, backend, make(OP, backend.dtype, length=2064, taps=taps))
+    check(OP, backend, make(OP, backend.dtype, length=8208, taps=taps))
 
 
 @triton_only

@@ -1,0 +1,122 @@
+"""Compile the real launches of the ops for a card that is not there.
+
+`python -m tests.ops.ahead_of_time sm_89 fir_conv` prints a JSON line for each kernel that the
+group's calls launch, forward and backward. TRITON_INTERPRET must be unset. Nothing runs.
+"""
+
+import json
+import sys
+from functools import partial
+
+import torch
+
+from hyenakit import ops
+from hyenakit.ops import launch, triton_support
+
+SHARED_MEMORY = {"sm_80": 163 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024}
+BF16, FP16 = torch.bfloat16, torch.float16
+BATCH, CHANNELS = 8, 16  # Aligned sizes let loops load ahead, which takes the most shared memory.
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+
+def signals(dtype, batch, length):
+    rows = {n: empty(batch, CHANNELS, length, dtype=dtype) for n in ("u", "pre_gate", "post_gate")}
+    return rows | {"skip": empty(CHANNELS)}
+
+
+def fft_conv(dtype, bits):
+    return ops.fft_conv(
+        **signals(dtype, 1, 2**bits),
+        k=empty(CHANNELS, 256),
+        k_future=empty(CHANNELS, 128),
+        activation="gelu",
+        dropout_mask=torch.empty(1, CHANNELS),
+        backend="triton",
+    )
+
+
+def modal_conv(dtype, batch, modes, kind):
+    return ops.modal_conv(
+        **signals(dtype, batch, 512),
+        log_poles=empty(CHANNELS, modes, dtype=kind),
+        residues=empty(CHANNELS, modes, dtype=kind),
+        state=empty(batch, CHANNELS, modes, dtype=kind),
+        backend="triton",
+    )
+
+
+def fir_conv(dtype, taps):
+    k, bias = empty(CHANNELS, taps), empty(CHANNELS)
+    return ops.fir_conv(**signals(dtype, BATCH, 4096), k=k, bias=bias, backend="triton")
+
+
+# Each group is one test for each card. A row is a `partial` that returns the outputs of an op.
+# Together they reach every tile in bfloat16 and the largest in float16, with every operand.
+GROUPS = {
+    "fft_conv_on_chip": [
+        *(partial(fft_conv, BF16, bits) for bits in range(8, 14)),
+        *(partial(fft_conv, FP16, bits) for bits in (12, 13)),
+    ],
+    "fft_conv_in_passes": [partial(fft_conv, BF16, bits) for bits in range(14, 23)],
+    "modal_conv": [
+        partial(modal_conv, BF16, 1, 32, torch.complex64),
+        partial(modal_conv, BF16, BATCH, 64, torch.float32),
+        partial(modal_conv, BF16, 1, 128, torch.float32),
+        partial(modal_conv, BF16, BATCH, 64, torch.complex64),
+        partial(modal_conv, FP16, BATCH, 64, torch.complex64),
+    ],
+    "fir_conv": [
+        *(partial(fir_conv, BF16, taps) for taps in (16, 64, 128, 256)),
+        partial(fir_conv, FP16, 256),
+    ],
+}
+
+
+class AbsentDriver:
+    """As much of a Triton driver as compiling needs."""
+
+    def __init__(self, target):
+        self.target = target
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_group(card, group):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    target = GPUTarget("cuda", int(card.removeprefix("sm_")), warp_size=32)
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    launch.INTERPRETER = launch.Card(SHARED_MEMORY[card], processors=132)
+    triton_support.unavailable = lambda device: None
+    run = triton.JITFunction.run
+
+    def compile_only(kernel, *args, warmup, **kwargs):
+        metadata = run(kernel, *args, warmup=True, **kwargs).metadata
+        facts = {"kernel": metadata.name, "card": f"sm_{metadata.target.arch}"}
+        print(json.dumps(facts | {"call": label, "shared": metadata.shared}))
+
+    triton.JITFunction.run = compile_only
+    for call in GROUPS[group]:
+        label = describe(call)
+        outputs = call()
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        torch.autograd.backward(outputs, [torch.empty_like(y) for y in outputs])
+
+
+def describe(call):
+    return f"{call.func.__name__}{call.args}"
+
+
+if __name__ == "__main__":
+    compile_group(*sys.argv[1:])
