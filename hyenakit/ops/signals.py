@@ -14,15 +14,19 @@ from hyenakit.ops.arithmetic import pinned
 
 
 class Signal(NamedTuple):
-    """A tensor whose positions are adjacent in memory."""
+    """A tensor whose positions are adjacent in memory.
+
+    Strides are in bytes, so never 1. Triton 3.6 turns a 1 into a constant, and loses the constants
+    of a tuple within a tuple.
+    """
 
     data: Tensor
-    sample_stride: int
-    channel_stride: int
+    sample_bytes: int
+    channel_bytes: int
 
 
 def signal(x: Tensor | None) -> Signal | None:
-    return None if x is None else Signal(x, x.stride(0), x.stride(1))
+    return None if x is None else Signal(x, x.stride(0) * x.itemsize, x.stride(1) * x.itemsize)
 
 
 class Signals(NamedTuple):
@@ -43,12 +47,15 @@ def signals(**tensors: Tensor | None) -> Signals:
 
 
 @triton.jit
+def row_pointers(x: Signal, samples: tl.tensor, channel: int) -> tl.tensor:
+    row = tl.cast(samples, tl.int64) * x.sample_bytes + tl.cast(channel, tl.int64) * x.channel_bytes
+    return (x.data.to(tl.pointer_type(tl.int8)) + row).to(x.data.dtype)
+
+
+@triton.jit
 def _address(x: Signal, place: tl.tuple) -> tl.tensor:
     samples, channel, positions, _ = place
-    row = (
-        tl.cast(samples, tl.int64) * x.sample_stride + tl.cast(channel, tl.int64) * x.channel_stride
-    )
-    return x.data + row + positions
+    return row_pointers(x, samples, channel) + positions
 
 
 @triton.jit

@@ -17,19 +17,19 @@ from hyenakit.ops.dispatch import record_backends
 from tests.support import DEVICE, relative_error
 
 WIDTH, LENGTH, MAX_LENGTH = 16, 37, 4096
-FIR, FFT, MODAL = "fir_conv", "fft_conv", "modal_conv"
+GATED, LONG, MODAL = {"projection", "fir_conv"}, {"hyena_filter", "fft_conv"}, {"modal_conv"}
 hyena = partial(layers.Hyena, max_length=MAX_LENGTH)
 
 # name: (factory, the ops it calls, the positions that an input affects)
 LAYERS = {
-    "h3": (layers.H3, {FIR, MODAL}, "later"),
-    "h3-heads": (partial(layers.H3, d_state=16, head_dim=8), {FIR, MODAL}, "later"),
-    "s4d": (layers.S4D, {MODAL}, "later"),
-    "hyena": (hyena, {FIR, FFT}, "later"),
-    "hyena-bidirectional": (partial(hyena, order=3, causal=False), {FIR, FFT}, "all"),
-    "hyena-se": (partial(layers.HyenaSE, groups=4), {FIR}, "later"),
-    "hyena-mr": (layers.HyenaMR, {FIR}, "later"),
-    "hyena-li": (layers.HyenaLI, {FIR, MODAL}, "later"),
+    "h3": (layers.H3, GATED | MODAL, "later"),
+    "h3-heads": (partial(layers.H3, d_state=16, head_dim=8), GATED | MODAL, "later"),
+    "s4d": (layers.S4D, MODAL, "later"),
+    "hyena": (hyena, GATED | LONG, "later"),
+    "hyena-bidirectional": (partial(hyena, order=3, causal=False), GATED | LONG, "all"),
+    "hyena-se": (partial(layers.HyenaSE, groups=4), GATED, "later"),
+    "hyena-mr": (layers.HyenaMR, GATED, "later"),
+    "hyena-li": (layers.HyenaLI, GATED | MODAL, "later"),
     "attention": (partial(layers.Attention, heads=2), {"attention"}, "later"),
     "attention-local": (
         partial(layers.Attention, heads=2, kv_heads=1, causal=False, window=9, bias=True),

@@ -131,9 +131,10 @@ def test_set_backend_reaches_nested_layers_and_filters(monkeypatch):
             model(torch.randn(1, 5, 8))
         return {op: names == {"mine"} for op, names in used.items() if "mine" in names}
 
-    assert ops_on_mine() == {"fft_conv": True, "fir_conv": False}
+    shared = {"fir_conv": False, "projection": False}  # H3 calls these too.
+    assert ops_on_mine() == {"fft_conv": True, "hyena_filter": True} | shared
     set_backend(model, "mine")
-    called = ["fir_conv", "modal_conv", "fft_conv", "attention", "swiglu"]
+    called = [*shared, "modal_conv", "hyena_filter", "fft_conv", "attention", "swiglu"]
     assert ops_on_mine() == dict.fromkeys(called, True)
     set_backend(model, {"modal_conv": "mine"})
     assert ops_on_mine() == {"modal_conv": True}

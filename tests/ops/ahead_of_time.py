@@ -53,6 +53,25 @@ def fir_conv(dtype, taps):
     return ops.fir_conv(**signals(dtype, BATCH, 4096), k=k, bias=bias, backend="triton")
 
 
+def ones(op):
+    """Triton makes a constant of each size or stride that is 1."""
+    rows = {name: empty(1, 1, 1, dtype=FP16) for name in ("u", "pre_gate", "post_gate")}
+    weights = [empty(1, 1) for _ in range(2 if op == "modal_conv" else 1)]
+    return getattr(ops, op)(rows.pop("u"), *weights, **rows, backend="triton")
+
+
+def hyena_filter(length, inputs, width):
+    weights = [empty(width, fan_in) for fan_in in (inputs, width, width)]
+    biases, readout = [empty(width) for _ in weights], empty(CHANNELS, width)
+    network = torch.empty(length, inputs), weights, biases, empty(width), readout
+    return ops.hyena_filter(*network, torch.empty(CHANNELS), 0.0, backend="triton")
+
+
+def projection(tokens):
+    operands = (empty(*shape, dtype=BF16) for shape in [(tokens, 64), (48, 64), (48,)])
+    return ops.projection(*operands, 3, backend="triton")
+
+
 # Each group is one test for each card. A row is a `partial` that returns the outputs of an op.
 # Together they reach every tile in bfloat16 and the largest in float16, with every operand.
 GROUPS = {
@@ -72,6 +91,8 @@ GROUPS = {
         *(partial(fir_conv, BF16, taps) for taps in (16, 64, 128, 256)),
         partial(fir_conv, FP16, 256),
     ],
+    "sizes_of_one": [partial(ones, op) for op in ("fft_conv", "modal_conv", "fir_conv")],
+    "layer_ops": [partial(hyena_filter, 512, 64, 64), partial(projection, 512)],
 }
 
 

@@ -90,7 +90,7 @@ def test_inference_mode_then_training(op, backend):
 
 @triton_only
 def test_channel_major_inputs_give_channel_major_outputs_and_gradients(op, backend):
-    inputs = make(op, backend.dtype)
+    inputs = make(op, backend.dtype, length=128)
     inputs |= leaves({name: channel_major(inputs[name]) for name in SIGNALS})
     outputs, grads = check(op, backend, inputs)
     for x in (outputs[0], *(grads[name] for name in SIGNALS)):

@@ -40,15 +40,15 @@ def test_new_lengths_reuse_one_graph(op, backend):
         assert (f"ops.hyenakit.{op}" in graph.code) == kernels
 
 
-@first_dtype
-def test_lengths_of_every_magnitude_stay_within_the_recompile_limit(op, backend):
-    """Past that limit, fullgraph=True raises. Graphs are traced here, and not run."""
+@triton_only
+def test_lengths_of_every_magnitude_share_a_graph(op, backend):
+    """Graphs are traced here, and not run."""
     counter = CompileCounterWithBackend(lambda graph, _: lambda *args: [None] * 2)
     compiled = torch.compile(getattr(ops, op), fullgraph=True, backend=counter)
     for bits in range(7, 19):
         with torch.no_grad():
             compiled(**make(op, backend.dtype, 2, 2, 2**bits), backend=backend.name)
-    assert counter.frame_count <= torch._dynamo.config.recompile_limit
+    assert counter.frame_count <= 2
 
 
 class OperatorCalls(TorchDispatchMode):

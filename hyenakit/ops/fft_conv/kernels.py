@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.fft_conv.ports import Port
+from hyenakit.ops.fft_conv.ports import Port  # Quoted below: Triton evaluates annotations.
 from hyenakit.ops.fft_conv.transform import (
     Tables,
     halved,
@@ -54,7 +54,7 @@ def _tile(sample: int, channel: int, residue: int, N1: tl.constexpr, N2: tl.cons
 
 @triton.jit(do_not_specialize=["channels"])
 def transform_filter(
-    k: Port,
+    k: "Port",
     spectra: Spectra,
     tables: Tables,
     channels: int,
@@ -64,7 +64,7 @@ def transform_filter(
     N2: tl.constexpr,
 ) -> None:
     channel, residue, _ = _assignment(channels, residues)
-    z, scale = k.move(k.operands, _tile(0, channel, residue, N1, N2))
+    z, scale = k.move(k, _tile(0, channel, residue, N1, N2))
     spectrum, peak = normalised(transform(z, load_factors(tables, residue, N1, N2), tl.float32))
     index = channel * residues + residue
     real, imaginary = planes(spectra.data, index, N1, N2)
@@ -75,8 +75,8 @@ def transform_filter(
 
 @triton.jit(do_not_specialize=["channels", "batch", "steps"])
 def forward(
-    x: Port,
-    y: Port,
+    x: "Port",
+    y: "Port",
     spectra: Spectra,
     tables: Tables,
     channels: int,
@@ -94,17 +94,17 @@ def forward(
     k_scale = tl.load(spectra.scales + channel * residues + residue)
     for sample in tl.range(part * steps, tl.minimum((part + 1) * steps, batch), num_stages=STAGES):
         tile = _tile(sample, channel, residue, N1, N2)
-        z, scale = x.move(x.operands, tile)
+        z, scale = x.move(x, tile)
         z = inverse(times(halved(transform(z, factors, SUMS)), k), factors, SUMS)
-        y.move(y.operands, tile, z, scale * k_scale)
+        y.move(y, tile, z, scale * k_scale)
 
 
 @triton.jit(do_not_specialize=["channels", "batch", "steps"])
 def backward(
-    grad_y: Port,
-    x: Port,
-    grad_x: Port,
-    grad_k: Port,
+    grad_y: "Port",
+    x: "Port",
+    grad_x: "Port",
+    grad_k: "Port",
     spectra: Spectra,
     tables: Tables,
     channels: int,
@@ -125,25 +125,25 @@ def backward(
     real, imaginary = tl.zeros((N1, N2), tl.float32), tl.zeros((N1, N2), tl.float32)
     for sample in tl.range(part * steps, tl.minimum((part + 1) * steps, batch), num_stages=STAGES):
         tile = _tile(sample, channel, residue, N1, N2)
-        grad, grad_scale = grad_y.move(grad_y.operands, tile)
+        grad, grad_scale = grad_y.move(grad_y, tile)
         grad = halved(transform(grad, factors, SUMS))
         if grad_k.move is not None:
-            z, scale = x.move(x.operands, tile)
+            z, scale = x.move(x, tile)
             product = times_conjugate(grad, halved(transform(z, factors, SUMS)))
             real += product[0].to(tl.float32) * (grad_scale * scale)
             imaginary += product[1].to(tl.float32) * (grad_scale * scale)
         back = inverse(times_conjugate(grad, k), factors, SUMS)
-        grad_x.move(grad_x.operands, tile, back, grad_scale * k_scale)
+        grad_x.move(grad_x, tile, back, grad_scale * k_scale)
     if grad_k.move is not None:
         total, peak = normalised((real, imaginary))
         taps = inverse(total, factors, SUMS)
-        grad_k.move(grad_k.operands, _tile(part, channel, residue, N1, N2), taps, peak * gain)
+        grad_k.move(grad_k, _tile(part, channel, residue, N1, N2), taps, peak * gain)
 
 
 @triton.jit(do_not_specialize=["channels", "steps"])
 def outer_pass(
-    source: Port,
-    target: Port,
+    source: "Port",
+    target: "Port",
     left: tl.tensor,
     channels: int,
     parents: int,
@@ -165,8 +165,8 @@ def outer_pass(
         whole = sample, channel, parent, digits * size + step * SPAN, columns
         children = sample, channel, parent + parents * digits, step * SPAN, columns
         if MERGE:
-            z, scale = source.move(source.operands, children)
-            target.move(target.operands, whole, recombined(factor, z, tl.float32), scale)
+            z, scale = source.move(source, children)
+            target.move(target, whole, recombined(factor, z, tl.float32), scale)
         else:
-            z, scale = source.move(source.operands, whole)
-            target.move(target.operands, children, reduced(factor, z, tl.float32), scale)
+            z, scale = source.move(source, whole)
+            target.move(target, children, reduced(factor, z, tl.float32), scale)

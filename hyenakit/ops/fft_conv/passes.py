@@ -9,9 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from hyenakit.ops.fft_conv import kernels, ports
+from hyenakit.ops.fft_conv.activations import ACTIVATIONS
 from hyenakit.ops.fft_conv.kernels import Spectra
 from hyenakit.ops.fft_conv.plans import plan_for, transform_size
-from hyenakit.ops.fft_conv.ports import CLOSED, Port, Residues, Rows, Taps
+from hyenakit.ops.fft_conv.ports import Closed, Port, Residues, Rows, Taps
 from hyenakit.ops.fft_conv.transform import make_tables
 from hyenakit.ops.launch import Tuning, card, ceil_div, launch, steps_per_program
 from hyenakit.ops.operators import pack
@@ -81,7 +82,13 @@ def backward(
 def _rows(
     activation: str | None, conv: Tensor | None, dropout_mask: Tensor | None, **io: Any
 ) -> Rows:
-    return Rows(signals(**io), io["u"].shape[-1], signal(conv), signal(dropout_mask), activation)
+    length = io["u"].shape[-1]
+    return Rows(signals(**io), length, signal(conv), signal(dropout_mask), ACTIVATIONS[activation])
+
+
+def _overwriting(source: Port) -> Residues | None:
+    """A port that writes over the residues of `source`, if it has any."""
+    return source._replace(move=ports.write_residue) if isinstance(source, Residues) else None
 
 
 class _Passes:
@@ -108,7 +115,7 @@ class _Passes:
         self, k: Tensor, k_future: Tensor | None, skip: Tensor | None, spectra: Spectra
     ) -> None:
         taps = self._taps(k[None], None if k_future is None else k_future[None], skip)
-        source = self._split(Port(ports.read_filter, taps), 1)
+        source = self._split(taps._replace(move=ports.read_filter), 1)
         sizes = self.channels, self.residues, self.gain, self.plan.tile.n1, self.plan.tile.n2
         launch(
             kernels.transform_filter,
@@ -119,17 +126,11 @@ class _Passes:
         )
 
     def forward(self, rows: Rows, spectra: Spectra) -> None:
-        x = self._split(Port(ports.read_input, rows), self.batch)
-        y = Port(ports.write_output, rows)
-        on_chip_y = self._overwriting(x) or y
-        self._loop(
-            kernels.forward,
-            self.plan.tile.forward,
-            self.plan.tile.half_forward,
-            x,
-            on_chip_y,
-            spectra,
-        )
+        tile = self.plan.tile
+        x = self._split(rows._replace(move=ports.read_input), self.batch)
+        y = rows._replace(move=ports.write_output)
+        on_chip_y = _overwriting(x) or y
+        self._loop(kernels.forward, tile.forward, tile.half_forward, x, on_chip_y, spectra)
         self._merge(on_chip_y, y)
 
     def backward(
@@ -140,20 +141,19 @@ class _Passes:
         grad_future: Tensor | None = None,
     ) -> None:
         """Fill the gradients in `rows`, and the filter's: one for each part of the batch."""
-        grad_y = self._split(Port(ports.read_output_grad, rows), self.batch)
-        grad_x = Port(ports.write_input_grads, rows)
-        on_chip_grad_x = self._overwriting(grad_y) or grad_x
-        x = taps = on_chip_taps = CLOSED
+        grad_y = self._split(rows._replace(move=ports.read_output_grad), self.batch)
+        grad_x = rows._replace(move=ports.write_input_grads)
+        on_chip_grad_x = _overwriting(grad_y) or grad_x
+        x: Port = Closed()
+        taps = on_chip_taps = x
         if grad_k is not None:
-            x = self._split(Port(ports.read_input, rows), self.batch)
-            taps = Port(ports.write_filter_grad, self._taps(grad_k, grad_future, None))
+            x = self._split(rows._replace(move=ports.read_input), self.batch)
+            taps = self._taps(grad_k, grad_future, None)._replace(move=ports.write_filter_grad)
             on_chip_taps = self._scratch(self.parts, self.residues) if self.plan.radices else taps
         operands = grad_y, x, on_chip_grad_x, on_chip_taps, spectra
-        tile = self.plan.tile
-        self._loop(kernels.backward, tile.backward, tile.half_backward, *operands, gain=self.gain)
+        self._loop(kernels.backward, self.plan.tile.backward, True, *operands, gain=self.gain)
         self._merge(on_chip_grad_x, grad_x)
-        if grad_k is not None:
-            self._merge(on_chip_taps, taps)
+        self._merge(on_chip_taps, taps)
 
     def _loop(self, kernel: Any, tuning: Tuning, half: bool, *operands: Any, **more: Any) -> None:
         launch(
@@ -172,32 +172,30 @@ class _Passes:
         future_taps = 0 if future is None else future.shape[-1]
         return Taps(signal(past), past.shape[-1], signal(future), future_taps, skip, self.size)
 
-    def _scratch(self, samples: int, count: int) -> Port:
+    def _scratch(self, samples: int, count: int) -> Residues:
         """A port that writes rows as `count` residues."""
         size, span = self.size // count, self.plan.span
         shape = samples, self.channels, count
         data = torch.empty(*shape, 2, size, dtype=torch.float16, device=self.device)
         scales = torch.empty(*shape, size // span, dtype=torch.float32, device=self.device)
-        residues = Residues(data, scales, self.channels, count, size, span.bit_length() - 1)
-        return Port(ports.write_residue, residues)
-
-    def _overwriting(self, source: Port) -> Port | None:
-        """A port that writes over the residues of `source`, if rows are split at all."""
-        return Port(ports.write_residue, source.operands) if self.plan.radices else None
+        span_bits = span.bit_length() - 1
+        return Residues(data, scales, self.channels, count, size, span_bits, ports.write_residue)
 
     def _split(self, source: Port, samples: int) -> Port:
         """A port that reads the rows of `source` in tiles that fit on chip."""
         for level, left in enumerate(self.outer_tables):
             target = self._scratch(samples, math.prod(self.plan.radices[: level + 1]))
             self._outer_pass(source, target, left, samples, merge=False)
-            source = Port(ports.read_residue, target.operands)
+            source = target._replace(move=ports.read_residue)
         return source
 
     def _merge(self, written: Port, final: Port) -> None:
-        """Recombine the residues that went to `written`, and write whole rows to `final`."""
-        for level, left in reversed(list(enumerate(self.outer_tables))):
-            source, samples = Port(ports.read_residue, written.operands), len(written.operands[0])
-            written = self._scratch(samples, len(left)) if level else final
+        """Recombine any residues that went to `written`, and write whole rows to `final`."""
+        lefts = list(self.outer_tables)
+        while isinstance(written, Residues):
+            source, samples = written._replace(move=ports.read_residue), len(written.data)
+            left = lefts.pop()
+            written = self._scratch(samples, len(left)) if lefts else final
             self._outer_pass(source, written, left, samples, merge=True)
 
     def _outer_pass(

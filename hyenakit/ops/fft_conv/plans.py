@@ -1,6 +1,9 @@
 """How each length is factored and launched."""
 
+import math
 from typing import NamedTuple
+
+import torch
 
 from hyenakit.ops.launch import Card, Tuning
 
@@ -15,8 +18,9 @@ class Tile(NamedTuple):
     n2: int
     forward: Tuning
     backward: Tuning
+    # For bfloat16, whose own rounding is coarser, products are summed in float16. That saves
+    # registers, but holds up Hopper's widest products, so some forward kernels go without.
     half_forward: bool = True
-    half_backward: bool = True
 
 
 class Plan(NamedTuple):
@@ -67,3 +71,17 @@ def transform_size(length: int) -> int:
 
 def plan_for(length: int, card: Card) -> Plan:
     return (_HOPPER if card.roomy else _SMALLER_CARDS)[transform_size(length)]
+
+
+def spectrum_sizes(length: int, card: Card) -> tuple[int, int]:
+    """The transform's size and its number of residues.
+
+    Each is a sum of steps in `length`. Comparisons would cost a compiled graph for each plan.
+    """
+    size, residues, shorter = _SMALLEST, 1, _SMALLEST
+    while shorter < MAX_LENGTH:
+        step = torch.sym_min(1, torch.sym_max(length - 1, 0) // shorter)
+        before, after = (math.prod(plan_for(n, card).radices) for n in (shorter, 2 * shorter))
+        size, residues = size + step * shorter, residues + step * (after - before)
+        shorter *= 2
+    return size, residues

@@ -1,10 +1,10 @@
 """Where the transform's tiles come from and go to: the work that is fused around it.
 
 Every kernel reads and writes through ports, so one kernel serves inputs, gradients, filters and
-the residues of a long row. A port pairs a device function with its operands:
+the residues of a long row. A port is a tuple of operands, and the device function for them:
 
-    z, scale = port.move(port.operands, tile)     # reads a float16 tile that peaks below 2
-    port.move(port.operands, tile, z, scale)      # writes scale * z, for a float32 z
+    z, scale = port.move(port, tile)     # reads a float16 tile that peaks below 2
+    port.move(port, tile, z, scale)      # writes scale * z, for a float32 z
 
 `tile` is (sample, channel, residue, starts, columns), and covers positions starts + columns.
 """
@@ -17,19 +17,15 @@ from torch import Tensor
 
 from hyenakit.ops.arithmetic import rounded
 from hyenakit.ops.fft_conv.transform import normalised
-from hyenakit.ops.signals import Signal, Signals, gated, load, store, store_input_grads
-
-_SQRT_HALF = tl.constexpr(0.7071067811865476)
-_GAUSSIAN_PEAK = tl.constexpr(0.3989422804014327)
-
-
-class Port(NamedTuple):
-    move: Any
-    operands: tuple[Any, ...]
-
-
-# Stands for an absent port: Triton cannot compare None with a tuple that holds None.
-CLOSED = Port(None, (0,))
+from hyenakit.ops.signals import (
+    Signal,
+    Signals,
+    gated,
+    load,
+    row_pointers,
+    store,
+    store_input_grads,
+)
 
 
 class Rows(NamedTuple):
@@ -39,7 +35,8 @@ class Rows(NamedTuple):
     length: int
     conv: Signal | None  # The convolution before its activation, kept for the backward pass.
     dropout_mask: Signal | None
-    activation: str | None
+    activation: Any  # One of `activations.ACTIVATIONS`.
+    move: Any = None
 
 
 class Taps(NamedTuple):
@@ -51,6 +48,7 @@ class Taps(NamedTuple):
     future_taps: int
     skip: Tensor | None
     size: int
+    move: Any = None
 
 
 class Residues(NamedTuple):
@@ -62,6 +60,16 @@ class Residues(NamedTuple):
     per_row: int
     size: int
     span_bits: int
+    move: Any = None
+
+
+class Closed(NamedTuple):
+    """Stands for an absent port: Triton cannot compare None with a tuple that holds None."""
+
+    move: Any = None
+
+
+Port = Rows | Taps | Residues | Closed
 
 
 @triton.jit
@@ -83,7 +91,7 @@ def write_output(rows: Rows, tile: tl.tuple, z: tl.tuple, scale: tl.tensor) -> N
     conv = rounded(z[0] * scale, rows.io.y.data.dtype.element_ty)
     if rows.conv is not None:
         store(rows.conv, place, conv)
-    y = _dropped(_activated(conv, rows.activation)[0], rows.dropout_mask, tile)
+    y = _dropped(rows.activation(conv)[0], rows.dropout_mask, tile)
     store(rows.io.y, place, gated(y, rows.io.post_gate, place))
 
 
@@ -93,7 +101,7 @@ def read_output_grad(rows: Rows, tile: tl.tuple) -> tl.tuple:
     place = _place(tile, rows.length)
     grad = _dropped(load(rows.io.grad_y, place).to(tl.float32), rows.dropout_mask, tile)
     if rows.conv is not None:
-        value, slope = _activated(load(rows.conv, place), rows.activation)
+        value, slope = rows.activation(load(rows.conv, place))
         if rows.io.grad_post_gate is not None:
             store(rows.io.grad_post_gate, place, grad * value)
         grad *= slope
@@ -109,24 +117,9 @@ def write_input_grads(rows: Rows, tile: tl.tuple, z: tl.tuple, scale: tl.tensor)
 
 
 @triton.jit
-def _activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
-    """The activation's value and slope."""
-    if ACTIVATION is None:
-        return x, 1.0
-    elif ACTIVATION == "gelu":
-        x = x.to(tl.float32)
-        share = 0.5 + 0.5 * tl.erf(x * _SQRT_HALF)
-        return x * share, share + x * tl.exp(-0.5 * x * x) * _GAUSSIAN_PEAK
-    else:
-        x = x.to(tl.float32)
-        share = tl.sigmoid(x)
-        return x * share, share * (1 + x * (1 - share))
-
-
-@triton.jit
 def _dropped(x: tl.tensor, mask: Signal | None, tile: tl.tuple) -> tl.tensor:
     if mask is not None:
-        x = x.to(tl.float32) * tl.load(mask.data + tile[0] * mask.sample_stride + tile[1])
+        x = x.to(tl.float32) * tl.load(row_pointers(mask, tile[0], tile[1]))
     return x
 
 

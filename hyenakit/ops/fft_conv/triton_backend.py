@@ -1,6 +1,5 @@
 """The Triton backend of `fft_conv`, as PyTorch operators with their derivative."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from hyenakit.ops import triton_support
 from hyenakit.ops.convolution import per_channel
-from hyenakit.ops.fft_conv.plans import MAX_LENGTH, plan_for, transform_size
+from hyenakit.ops.fft_conv.plans import MAX_LENGTH, spectrum_sizes
 from hyenakit.ops.launch import card
 from hyenakit.ops.operators import (
     backward_signals,
@@ -81,8 +80,8 @@ def _forward(
 @_forward.register_fake
 def _empty_outputs(u: Tensor, *args: Any) -> list[Tensor]:
     _, channels, length = u.shape
-    residues = math.prod(plan_for(length, card(u.device)).radices)
-    spectra = u.new_empty(channels, 2 * transform_size(length), dtype=torch.float16)
+    size, residues = spectrum_sizes(length, card(u.device))
+    spectra = u.new_empty(channels, 2 * size, dtype=torch.float16)
     scales = u.new_empty(channels, residues, dtype=torch.float32)
     return pack([empty_signal(u), spectra, scales, empty_signal(u) if args[-1] else None])
 

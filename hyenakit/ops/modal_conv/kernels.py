@@ -257,7 +257,7 @@ def backward(
         by_poles = _plus_inner(by_poles, adjoints, tl.dot(falling_slope, x.T, across), COMPLEX)
 
         grad_x = _respond(tl.dot(toeplitz, grad.T) * scale, adjoints, falling, COMPLEX)
-        if STAGES is None:
+        if STAGES is None:  # Nothing stages them, and a second load is cheaper than registers.
             factors = load_gated(io.u, io.pre_gate, place)[1]
         store_input_grads(io, place, rounded(grad_x, x.dtype), factors)
 

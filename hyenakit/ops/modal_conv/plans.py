@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 from hyenakit.ops.launch import ceil_div
 
 MAX_STATE = 128
@@ -15,14 +17,23 @@ class Tiling(NamedTuple):
     tiles: int  # Along one group.
     state: int  # Its real numbers, padded.
 
+    @property
+    def steps(self) -> int:
+        return self.groups * self.tiles
+
 
 def tiling(batch: int, length: int, reals: int) -> Tiling:
     """Tiles of one sample or of eight, whichever takes fewer."""
-    alone = batch * ceil_div(length, _TILE)
-    samples = (
-        1
-        if alone <= ceil_div(batch, STRETCHES) * ceil_div(length, _TILE // STRETCHES)
-        else STRETCHES
-    )
+    alone, together = (_tiling(batch, length, reals, samples) for samples in (1, STRETCHES))
+    return alone if alone.steps <= together.steps else together
+
+
+def kept_size(batch: int, length: int, reals: int) -> int:
+    """The numbers that training keeps per channel. A comparison would cost a compiled graph."""
+    alone, together = (_tiling(batch, length, reals, samples) for samples in (1, STRETCHES))
+    return torch.sym_min(alone.steps, together.steps) * STRETCHES * alone.state
+
+
+def _tiling(batch: int, length: int, reals: int, samples: int) -> Tiling:
     state = MAX_STATE // 2 if reals <= MAX_STATE // 2 else MAX_STATE
     return Tiling(samples, ceil_div(batch, samples), ceil_div(length, _TILE // samples), state)

@@ -8,7 +8,7 @@ from torch import Tensor
 from hyenakit.ops import triton_support
 from hyenakit.ops.convolution import gated, per_channel
 from hyenakit.ops.modal_conv import reference
-from hyenakit.ops.modal_conv.plans import MAX_STATE, STRETCHES, tiling
+from hyenakit.ops.modal_conv.plans import MAX_STATE, kept_size
 from hyenakit.ops.operators import (
     backward_signals,
     empty_signal,
@@ -87,8 +87,7 @@ def _empty_outputs(u: Tensor, *args: Any) -> list[Tensor]:
     (batch, channels, length), reals, training = u.shape, args[3].shape[1], args[-1]
     outputs = [empty_signal(u), u.new_empty(batch, channels, reals, dtype=torch.float32)]
     if training:
-        _, groups, tiles, state = tiling(batch, length, reals)
-        outputs.append(u.new_empty(channels, groups, tiles, STRETCHES * state, dtype=torch.float32))
+        outputs.append(u.new_empty(channels, kept_size(batch, length, reals), dtype=torch.float32))
     return outputs
 
 
