@@ -43,7 +43,11 @@ def test_new_lengths_reuse_one_graph(op, backend):
 @triton_only
 def test_lengths_of_every_magnitude_share_a_graph(op, backend):
     """Graphs are traced here, and not run."""
-    counter = CompileCounterWithBackend(lambda graph, _: lambda *args: [None] * 2)
+
+    def run_nothing(graph, _):
+        return lambda *args: [None] * len(graph.graph.output_node().args[0])
+
+    counter = CompileCounterWithBackend(run_nothing)
     compiled = torch.compile(getattr(ops, op), fullgraph=True, backend=counter)
     for bits in range(7, 19):
         with torch.no_grad():

@@ -102,7 +102,7 @@ def test_the_longest_input_of_each_transform_size(backend, bits):
 
 
 @last_dtype
-@pytest.mark.parametrize("bits", [*range(8, 14), 17, *map(on_gpu, [14, 15, 16, *range(18, 22)])])
+@pytest.mark.parametrize("bits", [*range(8, 14), *map(on_gpu, range(14, 22))])
 def test_one_position_past_each_transform_size(backend, bits):
     check(OP, backend, make(OP, backend.dtype, *shape(bits), 2**bits + 1))
 
@@ -141,10 +141,10 @@ def test_long_rows_in_groups_of_channels(backend, monkeypatch):
 
 
 @triton_only
-@pytest.mark.parametrize("bits", [12, 13, on_gpu(17)])
+@pytest.mark.parametrize("bits", [12, 13, 17])  # The last is split twice.
 @pytest.mark.usefixtures("small_card")
 def test_plans_for_small_cards(backend, bits):
-    check(OP, backend, make(OP, backend.dtype, 2, 2, 2**bits))
+    check(OP, backend, make(OP, backend.dtype, *shape(bits), 2**bits))
 
 
 @triton_only

@@ -161,7 +161,7 @@ def _residue_pointers(residues: Residues, tile: tl.tuple) -> tl.tuple:
 def read_residue(residues: Residues, tile: tl.tuple) -> tl.tuple:
     real, imaginary, scales = _residue_pointers(residues, tile)
     scales = tl.load(scales)
-    scale = tl.max(scales)
+    scale = tl.maximum(tl.max(scales), 2.0**-120)  # Those of an all-zero row underflow.
     shares = (scales * (1 / scale)).to(tl.float16)
     return (tl.load(real) * shares, tl.load(imaginary) * shares), scale
 

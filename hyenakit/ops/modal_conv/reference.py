@@ -68,7 +68,8 @@ class Poles:
 
 def advance(state: Tensor, x: Tensor, powers: Tensor) -> Tensor:
     """Move a (batch, channels, modes) state over at most a chunk of inputs."""
-    return state * powers[:, x.shape[-1]] + _absorb(x[:, :, None], powers)[:, :, 0]
+    decay = powers.narrow(1, x.shape[-1], 1)[:, 0]  # An index would recompile for each length.
+    return state * decay + _absorb(x[:, :, None], powers)[:, :, 0]
 
 
 def _absorb(chunks: Tensor, powers: Tensor) -> Tensor:
