@@ -52,9 +52,13 @@ def _against_torch_fft(make: Callable[[Shape], Problem], shapes: list[Shape]) ->
 
 
 def _copy(tensors: int, like: torch.Tensor) -> Call:
-    """A copy that moves as many bytes as `tensors` tensors hold, half read and half written."""
+    """Copies that move as many bytes as `tensors` tensors hold, half read and half written.
+
+    They go in pieces, because a single copy of a gigabyte runs a third slower.
+    """
     source = torch.randn(tensors * like.numel() // 2, device=like.device, dtype=like.dtype)
-    return partial(torch.empty_like(source).copy_, source)
+    pairs = [(torch.empty_like(piece), piece) for piece in source.split(2 * like.numel())]
+    return lambda: [target.copy_(piece) for target, piece in pairs]
 
 
 def fir() -> Iterator[Row]:

@@ -41,7 +41,7 @@ INTERPRETER = Card(_LARGE_SHARED_MEMORY, processors=1)
 def card(device: torch.device) -> Card:
     if device.type != "cuda":
         return INTERPRETER
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)  # Its stub lacks the first.
     return Card(properties.shared_memory_per_block_optin, properties.multi_processor_count)
 
 

@@ -4,7 +4,7 @@ A `place` is a tuple (samples, channel, positions, inside) whose parts broadcast
 `inside` masks it: loads give zero and stores do nothing where it is false.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 import triton
 import triton.language as tl
@@ -25,6 +25,10 @@ class Signal(NamedTuple):
     channel_bytes: int
 
 
+@overload
+def signal(x: Tensor) -> Signal: ...
+@overload
+def signal(x: Tensor | None) -> Signal | None: ...
 def signal(x: Tensor | None) -> Signal | None:
     return None if x is None else Signal(x, x.stride(0) * x.itemsize, x.stride(1) * x.itemsize)
 
@@ -48,8 +52,9 @@ def signals(**tensors: Tensor | None) -> Signals:
 
 @triton.jit
 def row_pointers(x: Signal, samples: tl.tensor, channel: int) -> tl.tensor:
-    row = tl.cast(samples, tl.int64) * x.sample_bytes + tl.cast(channel, tl.int64) * x.channel_bytes
-    return (x.data.to(tl.pointer_type(tl.int8)) + row).to(x.data.dtype)
+    ITEM: tl.constexpr = x.data.dtype.element_ty.primitive_bitwidth // 8
+    row = tl.cast(samples, tl.int64) * (x.sample_bytes // ITEM)
+    return x.data + (row + tl.cast(channel, tl.int64) * (x.channel_bytes // ITEM))
 
 
 @triton.jit

@@ -107,7 +107,7 @@ def test_fifty_lengths_need_a_handful_of_compiles(op, backend, monkeypatch):
         inputs = make(op, backend.dtype, 3, 3, length)
         outputs = run(op, backend, inputs)
         gradients(inputs, outputs, random_cotangents(outputs))
-    assert 1 <= max(map(len, variants.values())) <= 3
+    assert 1 <= max(map(len, variants.values())) <= 4  # One for each alignment of the rows.
 
 
 @triton_only

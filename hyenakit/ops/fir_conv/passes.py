@@ -22,7 +22,7 @@ class Plan(NamedTuple):
 # Forward and backward plans, by the chunks that the filter spans.
 _HOPPER = {
     1: (Plan(64, Tuning(4, 3)), Plan(64, Tuning(4, 3))),
-    2: (Plan(64, Tuning(4, 3)), Plan(64, Tuning(4, 2))),
+    2: (Plan(64, Tuning(4, 3)), Plan(32, Tuning(4, 3))),
     4: (Plan(64, Tuning(4, 2)), Plan(32, Tuning(8, 2))),
 }
 _SMALLER_CARDS = {

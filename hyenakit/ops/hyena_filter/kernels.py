@@ -159,10 +159,8 @@ def network_grad(
         grad = _dot(_windowed_grad(net, grad_k, rows, lags, length).T, readout, grad)
 
     hidden, sums = _sines(net, lags, length, INPUTS, WIDTH)
-    frequency, grad_frequency = (
-        _unit_values(net.frequency, net, WIDTH),
-        tl.zeros((WIDTH,), tl.float32),
-    )
+    frequency = _unit_values(net.frequency, net, WIDTH)
+    grad_frequency = tl.zeros((WIDTH,), tl.float32)
     grads += tl.program_id(0).to(tl.int64) * size
     for layer in tl.static_range(len(net.weights) - 1, -1, -1):
         grad *= cos_sin(frequency / TURN * sums[layer])[0]

@@ -95,17 +95,13 @@ def _backward(
     from hyenakit.ops.hyena_filter import kernels
 
     network, inputs, width = _network(features, readout, parameters, decay, shift)
-    grad_k, device, length, block = (
-        grad_k.contiguous(),
-        kept.device,
-        len(features),
-        kernels.BLOCK.value,
-    )
+    grad_k, device = grad_k.contiguous(), kept.device
+    length, block = len(features), kernels.BLOCK.value
     blocks, row_blocks = ceil_div(length, block), ceil_div(len(readout), block)
 
     steps = steps_per_program(blocks, row_blocks, _FEWEST_STEPS, device)
     readouts = readout.new_empty(ceil_div(blocks, steps), *readout.shape)
-    operands = network, grad_k, kept, readouts, length, steps * block, width
+    operands: tuple[Any, ...] = network, grad_k, kept, readouts, length, steps * block, width
     launch(kernels.readout_grad, len(readouts) * row_blocks, device, *operands, **_OPTIONS)
 
     grads = readout.new_empty(blocks, sum(x.numel() for x in parameters))
