@@ -76,8 +76,10 @@ def plan_for(length: int, card: Card) -> Plan:
 def spectrum_sizes(length: int, card: Card) -> tuple[int, int]:
     """The transform's size and its number of residues.
 
-    Each is a sum of steps in `length`. Comparisons would cost a compiled graph for each plan.
+    For a symbolic length each is a sum of steps: comparisons would cost a graph for each plan.
     """
+    if isinstance(length, int):
+        return transform_size(length), math.prod(plan_for(length, card).radices)
     size, residues, shorter = _SMALLEST, 1, _SMALLEST
     while shorter < MAX_LENGTH:
         step = torch.sym_min(1, torch.sym_max(length - 1, 0) // shorter)
