@@ -2,15 +2,19 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from hyenakit import ops
-from hyenakit.layers.base import Device, Layer, Placement, set_backend
+from hyenakit.layers.base import Device, Placement, set_backend
 from hyenakit.layers.checks import check_counts, check_divides, check_flags, check_number
+from hyenakit.layers.mixer import Mixer
 from hyenakit.layers.rotary import rotate
+from hyenakit.layers.streaming import Step, check_room, read_runs, write_runs
 from hyenakit.ops.dispatch import BackendChoice
+from hyenakit.ops.precision import output_dtype
 
 
-class Attention(Layer):
+class Attention(Mixer):
     """Multi-head attention, with rotary positions unless `rotary=False`.
 
     Runs of consecutive query heads share each of the `kv_heads` (default: `heads`). With `window`,
@@ -53,14 +57,48 @@ class Attention(Layer):
         self.out_proj = nn.Linear(d_model, d_model, bias, **placement)
         set_backend(self, backend)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Mix (batch, length, d_model) along its length."""
-        self._check_sequence(x)
+    def _mix(self, x: Tensor, step: Step | None) -> Tensor:
         qkv = self.in_proj(x).unflatten(-1, (-1, self.head_dim))
         q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], dim=2)
+        seen = None if step is None else step.recall(len(x))
         if self.rotary:
-            q, k = rotate(q, k, self.rotary_base)
+            q, k = rotate(q, k, self.rotary_base, seen)
+        key_lengths = None
+        if step is not None and seen is not None:
+            k, v, key_lengths = self._with_cache(k, v, seen, step)
         y = ops.attention(
-            q, k, v, causal=self.causal, window=self.window, backend=self.backends["attention"]
+            q,
+            k,
+            v,
+            causal=self.causal,
+            window=self.window,
+            key_lengths=key_lengths,
+            backend=self.backends["attention"],
         )
         return self.out_proj(y.flatten(2))
+
+    def _with_cache(
+        self, k: Tensor, v: Tensor, seen: Tensor, step: Step
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The cached keys and values followed by the new ones, and where those end."""
+        batch, length, *head = k.shape
+        caches = [step.recall(batch, self.window, *head) for _ in "kv"]
+        step.keep(seen + step.counts)
+        if self.window is None:
+            check_room(seen, length, caches[0].shape[1])
+            k, v = (write_runs(old, 1, seen, new) for old, new in zip(caches, (k, v), strict=True))
+            step.keep(k, v)
+            return k, v, seen + length
+        held = seen.clamp(max=self.window)
+        caches = [F.pad(cache, (0, 0, 0, 0, 0, length)) for cache in caches]
+        k, v = (write_runs(old, 1, held, new) for old, new in zip(caches, (k, v), strict=True))
+        dropped = (held + step.counts - self.window).clamp(min=0)
+        step.keep(read_runs(k, 1, dropped, self.window), read_runs(v, 1, dropped, self.window))
+        return k, v, held + length
+
+    def _empty_state(self, batch: int, max_length: int | None) -> list[Tensor]:
+        if (size := self.window or max_length) is None:
+            raise ValueError("max_length is required: without a window, Attention keeps every key")
+        like = next(x for x in self.parameters() if x.is_floating_point())
+        keys = like.new_zeros(batch, size, self.kv_heads, self.head_dim, dtype=output_dtype(like))
+        return [keys.new_zeros(batch, dtype=torch.int64), keys, torch.zeros_like(keys)]

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from hyenakit.layers.checks import check_counts
-from hyenakit.ops.checks import check_tensor
 from hyenakit.ops.dispatch import AUTO, BackendChoice, bind
 
 Device = torch.device | str | int | None
@@ -61,9 +60,6 @@ class Layer(OpCaller):
 
     def extra_repr(self) -> str:
         return ", ".join([str(self.d_model), *(f"{k}={v}" for k, v in self.settings().items())])
-
-    def _check_sequence(self, x: Tensor) -> None:
-        check_tensor("x", x, batch=None, length=None, d_model=self.d_model)
 
     def _check_features(self, x: Tensor) -> None:
         if not isinstance(x, Tensor) or not x.is_floating_point():

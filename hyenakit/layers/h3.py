@@ -4,14 +4,16 @@ import torch
 from einops import reduce, repeat
 from torch import Tensor, nn
 
-from hyenakit.layers.base import Device, Layer, Placement, set_backend
+from hyenakit.layers.base import Device, Placement, set_backend
 from hyenakit.layers.checks import check_d_state, check_divides
 from hyenakit.layers.filters import DiagonalSSM, ExplicitFilter
+from hyenakit.layers.mixer import Mixer
 from hyenakit.layers.projection import project_in, project_out
+from hyenakit.layers.streaming import Step
 from hyenakit.ops.dispatch import BackendChoice
 
 
-class H3(Layer):
+class H3(Mixer):
     """H3 (Fu, Dao et al., 2023): q * ssm(shift(k) * v), causal and of any length.
 
     The shift filter has `d_state` taps, and each head's SSM has `d_state / 2` complex modes.
@@ -41,18 +43,23 @@ class H3(Layer):
         self.out_proj = nn.Linear(d_model, d_model, **placement)
         set_backend(self, backend)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Mix (batch, length, d_model) along its length."""
-        self._check_sequence(x)
+    def _mix(self, x: Tensor, step: Step | None) -> Tensor:
         q, k, v = project_in(self.in_proj, x, streams=3, backend=self.backends["projection"])
-        k = self.shift(k)
-        y = self.ssm(v, pre_gate=k, post_gate=q) if self.head_dim == 1 else self._heads(q, k, v)
-        return project_out(self.out_proj, y)
+        k = self.shift(k, step=step)
+        if self.head_dim == 1:
+            return project_out(self.out_proj, self.ssm(v, pre_gate=k, post_gate=q, step=step))
+        return project_out(self.out_proj, self._heads(q, k, v, step))
 
-    def _heads(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _heads(self, q: Tensor, k: Tensor, v: Tensor, step: Step | None) -> Tensor:
         """y[j] = sum_i q[i] * ssm(k[i] * v[j]), for i and j within each head."""
         size = {"i": self.head_dim, "j": self.head_dim}
         q, k = (repeat(u, "b (h i) t -> b (h i j) t", **size) for u in (q, k))
         v = repeat(v, "b (h j) t -> b (h i j) t", **size)
-        y = self.ssm(v, pre_gate=k, post_gate=q)
+        y = self.ssm(v, pre_gate=k, post_gate=q, step=step)
         return reduce(y, "b (h i j) t -> b (h j) t", "sum", **size)
+
+    def _empty_state(self, batch: int, max_length: int | None) -> list[Tensor]:
+        return [
+            *self.shift.empty_state(batch, self.d_model, max_length),
+            *self.ssm.empty_state(batch, self.d_model * self.head_dim, max_length),
+        ]

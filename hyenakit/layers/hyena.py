@@ -1,18 +1,22 @@
 """The Hyena family: one gated convolution, four filters."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from hyenakit.layers.base import Device, Layer, Placement, set_backend
+from hyenakit.layers.base import Device, Placement, set_backend
 from hyenakit.layers.checks import check_counts, check_divides, check_flags, check_number
 from hyenakit.layers.filters import ExplicitFilter, Filter, ImplicitFilter, ModalFilter
+from hyenakit.layers.mixer import Mixer
 from hyenakit.layers.projection import project_in, project_out
+from hyenakit.layers.streaming import Step
 from hyenakit.ops.dispatch import BackendChoice
 
 SHORT_TAPS = 3
 
 
-class GatedConvolution(Layer):
+class GatedConvolution(Mixer):
     """q * filter(k * v), where q, k and v are projections of x, each through a short filter.
 
     A higher `order` adds one more k for each further stage of the filter.
@@ -38,12 +42,16 @@ class GatedConvolution(Layer):
         self.out_proj = nn.Linear(d_model, d_model, **placement)
         set_backend(self, backend)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Mix (batch, length, d_model) along its length."""
-        self._check_sequence(x)
+    def _mix(self, x: Tensor, step: Step | None) -> Tensor:
         streams = project_in(self.in_proj, x, len(self.short_filters), self.backends["projection"])
-        q, *ks, v = [short(u) for short, u in zip(self.short_filters, streams, strict=True)]
-        return project_out(self.out_proj, self.filter(v, *ks, post_gate=q))
+        q, *ks, v = [
+            short(u, step=step) for short, u in zip(self.short_filters, streams, strict=True)
+        ]
+        return project_out(self.out_proj, self.filter(v, *ks, post_gate=q, step=step))
+
+    def _empty_state(self, batch: int, max_length: int | None) -> list[Tensor]:
+        filters: list[Any] = [*self.short_filters, self.filter]
+        return [x for f in filters for x in f.empty_state(batch, self.d_model, max_length)]
 
 
 class Hyena(GatedConvolution):

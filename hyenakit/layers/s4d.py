@@ -4,14 +4,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hyenakit.layers.base import Device, Layer, Placement, set_backend
+from hyenakit.layers.base import Device, Placement, set_backend
 from hyenakit.layers.checks import check_d_state
 from hyenakit.layers.filters import DiagonalSSM
+from hyenakit.layers.mixer import Mixer
 from hyenakit.layers.projection import project_out
+from hyenakit.layers.streaming import Step
 from hyenakit.ops.dispatch import BackendChoice
 
 
-class S4D(Layer):
+class S4D(Mixer):
     """S4D (Gu et al., 2022): glu(out_proj(gelu(ssm(x)))), causal and of any length.
 
     Each channel's SSM has `d_state / 2` complex modes and a skip term.
@@ -36,7 +38,8 @@ class S4D(Layer):
         self.out_proj = nn.Linear(d_model, 2 * d_model, **placement)
         set_backend(self, backend)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Mix (batch, length, d_model) along its length."""
-        self._check_sequence(x)
-        return F.glu(project_out(self.out_proj, F.gelu(self.ssm(x.mT))))
+    def _mix(self, x: Tensor, step: Step | None) -> Tensor:
+        return F.glu(project_out(self.out_proj, F.gelu(self.ssm(x.mT, step=step))))
+
+    def _empty_state(self, batch: int, max_length: int | None) -> list[Tensor]:
+        return self.ssm.empty_state(batch, self.d_model, max_length)

@@ -37,7 +37,7 @@ def check_filter(
 
 def per_channel(k: Tensor, channels: int) -> Tensor:
     """Repeat each row of a grouped filter for the run of channels that it serves."""
-    return k[:, None].expand(-1, channels // k.shape[0], -1).flatten(0, 1)
+    return k[:, None].expand(-1, channels // k.shape[0], *k.shape[1:]).flatten(0, 1)
 
 
 def gated(x: Tensor, gate: Tensor | None) -> Tensor:

@@ -106,9 +106,10 @@ def test_a_prefix_alone_gives_the_same_outputs(name, layer, x, length):
         assert relative_error(y, layer(x)[:1, :length]) < 1e-5
 
 
-def test_an_empty_batch(layer, x):
-    y, *grads = results(layer, x[:0], layer)
-    assert y.shape == (0, LENGTH, WIDTH)
+@pytest.mark.parametrize("shape", [(0, LENGTH), (2, 0)], ids=str)
+def test_an_empty_input(layer, x, shape):
+    y, *grads = results(layer, x[: shape[0], : shape[1]], layer)
+    assert y.shape == (*shape, WIDTH)
     assert not any(grad.any() for grad in grads)
 
 

@@ -6,6 +6,9 @@ from torch import Tensor, nn
 from hyenakit import ops
 from hyenakit.layers.base import Device, Placement
 from hyenakit.layers.filters.base import Filter
+from hyenakit.layers.streaming import Step, read_runs
+from hyenakit.ops.convolution import gated
+from hyenakit.ops.precision import working_dtype
 
 
 class ExplicitFilter(Filter):
@@ -42,9 +45,19 @@ class ExplicitFilter(Filter):
         if self.bias is not None:
             self.bias.zero_()
 
+    def empty_state(self, batch: int, channels: int, max_length: int | None) -> list[Tensor]:
+        shape = batch, channels, self.taps.shape[1] - 1
+        return [self.taps.new_zeros(shape, dtype=working_dtype(self.taps))]
+
     def forward(
-        self, u: Tensor, pre_gate: Tensor | None = None, *, post_gate: Tensor | None = None
+        self,
+        u: Tensor,
+        pre_gate: Tensor | None = None,
+        *,
+        post_gate: Tensor | None = None,
+        step: Step | None = None,
     ) -> Tensor:
+        history = None if step is None else self._swap_history(gated(u, pre_gate), step)
         return ops.fir_conv(
             u,
             self.taps,
@@ -52,8 +65,17 @@ class ExplicitFilter(Filter):
             bias=self.bias,
             pre_gate=pre_gate,
             post_gate=post_gate,
+            history=history,
             backend=self.backends["fir_conv"],
         )
+
+    def _swap_history(self, x: Tensor, step: Step) -> Tensor:
+        """Return the inputs that precede x, and keep those that end it."""
+        batch, channels, _ = x.shape
+        size = self.taps.shape[1] - 1
+        history = step.recall(batch, channels, size)
+        step.keep(read_runs(torch.cat([history, x], -1), 2, step.counts, size))
+        return history
 
     def extra_repr(self) -> str:
         return f"groups={self.taps.shape[0]}, taps={self.taps.shape[1]}"

@@ -1,6 +1,7 @@
 """Hyena's long filter: a small sine network of the lag, under a decaying window."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from hyenakit import ops
 from hyenakit.layers.base import Device
 from hyenakit.layers.filters.base import Float32Filter
+from hyenakit.layers.streaming import Step, check_room, read_runs, write_runs
+from hyenakit.ops.precision import output_dtype
 
 SINE_LAYERS = 3
 SINE_FREQUENCY = 10.0
@@ -90,20 +93,53 @@ class ImplicitFilter(Float32Filter):
             backend=self.backends["hyena_filter"],
         )
 
-    def forward(self, u: Tensor, *pre_gates: Tensor, post_gate: Tensor | None = None) -> Tensor:
+    def empty_state(self, batch: int, channels: int, max_length: int | None) -> list[Tensor]:
+        limit = len(self.features)
+        if max_length is not None and max_length > limit:
+            raise ValueError(f"max_length must be at most the layer's {limit}, got {max_length}")
+        shape, dtype = (batch, channels, max_length or limit), output_dtype(self.skip)
+        histories = [self.skip.new_zeros(shape, dtype=dtype) for _ in self.skip]
+        return [self.skip.new_zeros(batch, dtype=torch.int64), *histories]
+
+    def forward(
+        self,
+        u: Tensor,
+        *pre_gates: Tensor,
+        post_gate: Tensor | None = None,
+        step: Step | None = None,
+    ) -> Tensor:
         """Gate and convolve u once per stage, then apply `post_gate`."""
-        (stages, directions, *_), length = self.readout.shape, u.shape[-1]
+        if step is not None:
+            u = self._advance(u, pre_gates, step)
+            return u if post_gate is None else u * post_gate
         for stage, pre_gate in enumerate(pre_gates):
-            u = ops.fft_conv(
-                u,
-                self.taps(length, stage),
-                self.skip[stage],
-                pre_gate=pre_gate,
-                post_gate=post_gate if stage == stages - 1 else None,
-                k_future=self.taps(length, stage, direction=1) if directions == 2 else None,
-                backend=self.backends["fft_conv"],
-            )
+            last = stage == len(pre_gates) - 1
+            u = self._convolve(u, stage, pre_gate=pre_gate, post_gate=post_gate if last else None)
         return u
+
+    def _advance(self, u: Tensor, pre_gates: tuple[Tensor, ...], step: Step) -> Tensor:
+        """Add the new inputs to each stage's history, and convolve all of that."""
+        batch, channels, length = u.shape
+        seen = step.recall(batch)
+        step.keep(seen + step.counts)
+        for stage, pre_gate in enumerate(pre_gates):
+            history = step.recall(batch, channels, None)
+            check_room(seen, length, history.shape[2])
+            history = write_runs(history, 2, seen, u * pre_gate)
+            step.keep(history)
+            u = read_runs(self._convolve(history.to(u.dtype), stage), 2, seen, length)
+        return u
+
+    def _convolve(self, u: Tensor, stage: int, **gates: Any) -> Tensor:
+        length, bidirectional = max(u.shape[-1], 1), self.readout.shape[1] == 2
+        return ops.fft_conv(
+            u,
+            self.taps(length, stage),
+            self.skip[stage],
+            k_future=self.taps(length, stage, direction=1) if bidirectional else None,
+            backend=self.backends["fft_conv"],
+            **gates,
+        )
 
     def _range(self, count: int) -> Tensor:
         return torch.arange(count, device=self.decay.device, dtype=self.decay.dtype)

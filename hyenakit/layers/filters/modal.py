@@ -1,13 +1,18 @@
 """Filters that are sums of exponentials: k[t] = Re sum_n residues[n] * exp(log_poles[n] * t)."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from hyenakit import ops
 from hyenakit.layers.base import Device
 from hyenakit.layers.filters.base import Float32Filter
+from hyenakit.layers.streaming import Step, read_runs
+from hyenakit.ops.convolution import per_channel
+from hyenakit.ops.modal_conv.reference import Poles
 
 
 class SumOfModes(Float32Filter):
@@ -19,18 +24,38 @@ class SumOfModes(Float32Filter):
         """The log-poles and the residues, each (rows, modes)."""
         raise NotImplementedError
 
+    def empty_state(self, batch: int, channels: int, max_length: int | None) -> list[Tensor]:
+        _, residues = self.modes()
+        return [residues.new_zeros(batch, channels, residues.shape[1])]
+
     def forward(
-        self, u: Tensor, pre_gate: Tensor | None = None, *, post_gate: Tensor | None = None
+        self,
+        u: Tensor,
+        pre_gate: Tensor | None = None,
+        *,
+        post_gate: Tensor | None = None,
+        step: Step | None = None,
     ) -> Tensor:
-        run = u.shape[1] // len(self.skip)  # Each row serves this many consecutive channels.
-        y, _ = ops.modal_conv(
-            u,
-            *self.modes(),
-            self.skip[:, None].expand(-1, run).flatten(),
-            pre_gate=pre_gate,
-            post_gate=post_gate,
+        batch, channels, length = u.shape
+        log_poles, residues = self.modes()
+        convolve = partial(
+            ops.modal_conv,
+            log_poles=log_poles,
+            residues=residues,
+            skip=per_channel(self.skip, channels),
             backend=self.backends["modal_conv"],
         )
+        if step is None:
+            return convolve(u, pre_gate=pre_gate, post_gate=post_gate)[0]
+        first = step.recall(batch, channels, residues.shape[1])
+        y, last = convolve(u, pre_gate=pre_gate, post_gate=post_gate, state=first)
+        if step.padded:
+            # `last` has run on over the padding. Absorb the real inputs again, moved to the end.
+            x = F.pad(u if pre_gate is None else u * pre_gate, (length, 0))
+            decay = Poles(log_poles, residues).power(step.counts[:, None, None])
+            decay = decay.repeat_interleave(channels // len(residues), dim=1)
+            last = decay * first + convolve(read_runs(x, 2, step.counts, length))[1]
+        step.keep(last)
         return y
 
 

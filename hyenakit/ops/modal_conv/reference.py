@@ -52,8 +52,10 @@ class Poles:
         log_poles = log_poles.to(torch.promote_types(log_poles.dtype, torch.float64))
         self.logs = log_poles.masked_fill(log_poles.real < _UNDERFLOW, _UNDERFLOW)
 
-    def power(self, exponent: int) -> Tensor:
-        """(rows, modes)."""
+    def power(self, exponent: int | Tensor) -> Tensor:
+        """(rows, modes), broadcast against a tensor of exponents."""
+        if isinstance(exponent, Tensor):
+            exponent = exponent.to(self.logs.device)
         return self._exp(self.logs * exponent)
 
     def powers(self) -> Tensor:

@@ -1,0 +1,63 @@
+"""What every sequence mixer offers: a whole sequence at once, or the same in chunks."""
+
+import torch
+from torch import Tensor
+
+from hyenakit.layers.base import Layer
+from hyenakit.layers.checks import check_counts
+from hyenakit.layers.padding import as_mask, put_back, real_first
+from hyenakit.layers.streaming import State, Step
+from hyenakit.ops.checks import check_tensor
+
+
+class Mixer(Layer):
+    """A layer that mixes along the length. Subclasses write `_mix` and `_empty_state`."""
+
+    causal = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Mix (batch, length, d_model) along its length."""
+        self._check_sequence(x)
+        return self._mix(x, None)
+
+    def init_state(self, batch: int, max_length: int | None = None) -> State:
+        """The state before the first position. Only a state that grows needs `max_length`."""
+        self._check_causal()
+        check_counts(batch=batch, minimum=0)
+        if max_length is not None:
+            check_counts(max_length=max_length)
+        return State(self._empty_state(batch, max_length))
+
+    def advance(
+        self, x: Tensor, state: State, *, mask: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        """Mix any number of new positions, and return the state after them.
+
+        `state` may be overwritten. Where the (batch, length) `mask` is False or 0, the output is
+        zero and the state does not move.
+        """
+        self._check_causal()
+        self._check_sequence(x)
+        if mask is None:
+            step = Step(state, x.new_full((len(x),), x.shape[1], dtype=torch.int64), padded=False)
+            return self._mix(x, step), State(step.kept)
+        mask = as_mask(mask, x)
+        step = Step(state, mask.sum(1), padded=True)
+        return put_back(self._mix(real_first(x, mask), step), mask), State(step.kept)
+
+    def _mix(self, x: Tensor, step: Step | None) -> Tensor:
+        raise NotImplementedError
+
+    def _empty_state(self, batch: int, max_length: int | None) -> list[Tensor]:
+        """The tensors that `_mix` recalls, in that order."""
+        raise NotImplementedError
+
+    def _check_sequence(self, x: Tensor) -> None:
+        check_tensor("x", x, batch=None, length=None, d_model=self.d_model)
+
+    def _check_causal(self) -> None:
+        if not self.causal:
+            raise ValueError(
+                f"{type(self).__name__} with causal=False needs the whole sequence, "
+                "so it has no init_state or advance; call it instead"
+            )

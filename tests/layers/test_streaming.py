@@ -1,0 +1,188 @@
+"""`advance` over any chunks, padded or not, equals one forward pass of each sequence alone."""
+
+import copy
+import importlib.util
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounter
+
+from hyenakit import layers
+from hyenakit.ops.dispatch import record_backends
+from tests.support import DEVICE, relative_error
+
+WIDTH, ROOM = 8, 200
+MIXERS = {
+    "h3": layers.H3,
+    "h3-heads": partial(layers.H3, d_state=8, head_dim=8),
+    "s4d": layers.S4D,
+    "hyena": partial(layers.Hyena, max_length=ROOM),
+    "hyena-order-3": partial(layers.Hyena, max_length=ROOM, order=3),
+    "hyena-se": partial(layers.HyenaSE, groups=2),
+    "hyena-mr": layers.HyenaMR,
+    "hyena-li": layers.HyenaLI,
+    "attention": partial(layers.Attention, heads=2, kv_heads=1),
+    "attention-local": partial(layers.Attention, heads=2, window=9, bias=True),
+}
+GROWING = ["hyena", "hyena-order-3", "attention"]
+every_mixer = pytest.mark.parametrize("name", MIXERS)
+chunk_sizes = st.lists(st.sampled_from([0, 1, 1, 1, 2, 7, 64, 67]), min_size=1, max_size=5).filter(
+    lambda sizes: 0 < sum(sizes) <= ROOM
+)
+
+
+def build(name, width=WIDTH):
+    torch.manual_seed(0)
+    layer = MIXERS[name](width, device=DEVICE)
+    for key, parameter in layer.named_parameters():
+        if key.endswith("bias"):  # A bias of zero would hide padding that leaks.
+            torch.nn.init.normal_(parameter, std=0.3)
+    return layer
+
+
+def inputs(batch, length):
+    return torch.randn(batch, length, WIDTH, device=DEVICE)
+
+
+def exact(layer, x):
+    wide = copy.deepcopy(layer).double()
+    layers.set_backend(wide, "reference")
+    return wide(x.double())
+
+
+def streamed(layer, x, sizes, mask=None):
+    state, outputs = layer.init_state(len(x), ROOM), []
+    masks = [None] * len(sizes) if mask is None else mask.split(sizes, 1)
+    for chunk, real in zip(x.split(sizes, 1), masks, strict=True):
+        y, state = layer.advance(chunk, state, mask=real)
+        outputs.append(y)
+    return torch.cat(outputs, 1)
+
+
+@every_mixer
+@settings(max_examples=6)
+@given(sizes=chunk_sizes)
+def test_any_chunks_equal_one_forward_pass(name, sizes):
+    layer = build(name)
+    x = inputs(2, sum(sizes))
+    with torch.no_grad():
+        assert relative_error(streamed(layer, x, sizes), exact(layer, x)) < 1e-4
+
+
+def padded_rows(length):
+    """Padded on the left, on the right, here and there, everywhere and nowhere."""
+    t = torch.arange(length, device=DEVICE)
+    return torch.stack(
+        [t >= length // 3, t <= length // 2, torch.randn_like(t.float()) > 0, t < 0, t >= 0]
+    )
+
+
+@every_mixer
+@settings(max_examples=4)
+@given(sizes=chunk_sizes)
+def test_padding_changes_nothing(name, sizes):
+    layer = build(name)
+    mask = padded_rows(sum(sizes))
+    x = inputs(*mask.shape).masked_fill(~mask[..., None], torch.nan)
+    with torch.no_grad():
+        y = streamed(layer, x, sizes, mask.int())
+    assert not y[~mask].any()
+    for row in mask.any(1).nonzero()[:, 0]:
+        alone = exact(layer, x[row, mask[row]][None])[0]
+        assert relative_error(y[row, mask[row]], alone) < 1e-4
+
+
+@every_mixer
+def test_gradients_cross_chunks(name):
+    layer, x = build(name), inputs(2, 40).requires_grad_()
+    grad, trained = inputs(2, 40), [x, *layer.parameters()]
+    got = torch.autograd.grad(streamed(layer, x, [21, 1, 18]), trained, grad)
+    want = torch.autograd.grad(layer(x), trained, grad)
+    assert max(map(relative_error, got, want)) < 1e-3
+
+
+@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+@pytest.mark.parametrize("name", ["h3", "hyena", "hyena-mr"])
+def test_the_kernels_stream_in_float16(name):
+    width = 16 if name == "attention" else 2  # The interpreter takes one channel at a time.
+    layer = build(name, width).half()
+    layers.set_backend(layer, "triton")
+    mask = padded_rows(81)[:2]
+    x = torch.randn(*mask.shape, width, device=DEVICE).half()
+    with torch.no_grad(), record_backends() as used:
+        y = streamed(layer, x, [64, 1, 16], mask)
+    assert set().union(*used.values()) == {"triton"}
+    for row in range(2):
+        assert relative_error(y[row, mask[row]], exact(layer, x[row, mask[row]][None])[0]) < 3e-3
+
+
+@every_mixer
+def test_a_clone_forks_the_state(name):
+    layer, x = build(name), inputs(2, 12)
+    with torch.no_grad():
+        _, state = layer.advance(x[:, :6], layer.init_state(2, 12))
+        fork = state.clone()
+        _, state = layer.advance(x[:, 6:9], state)
+        layer.advance(inputs(2, 6), fork)
+        assert relative_error(layer.advance(x[:, 9:], state)[0], exact(layer, x)[:, 9:]) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["h3", "hyena", "attention", "attention-local"])
+def test_a_decode_step_compiles_once(name):
+    torch.compiler.reset()
+    layer, x, counter = build(name), inputs(2, 12), CompileCounter()
+    step, state = (
+        torch.compile(layer.advance, fullgraph=True, backend=counter),
+        layer.init_state(2, 12),
+    )
+    with torch.no_grad():
+        for t in range(12):
+            y, state = step(x[:, t : t + 1].clone(), state)
+    assert relative_error(y, exact(layer, x)[:, -1:]) < 1e-4
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("name", sorted(set(MIXERS) - set(GROWING)))
+def test_a_constant_state_needs_no_length(name):
+    layer, x = build(name), inputs(1, 300)
+    with torch.no_grad():
+        _, state = layer.advance(x[:, :299], layer.init_state(1))
+        assert relative_error(layer.advance(x[:, 299:], state)[0], exact(layer, x)[:, 299:]) < 1e-4
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_a_full_state_refuses_more_and_loses_nothing(name):
+    layer, x = build(name), inputs(1, 5)
+    with torch.no_grad():
+        _, state = layer.advance(x[:, :4], layer.init_state(1, 5))
+        with pytest.raises(ValueError, match=r"holds 4 positions .* 2 more; .* max_length=5"):
+            layer.advance(inputs(1, 2), state)
+        assert relative_error(layer.advance(x[:, 4:], state)[0], exact(layer, x)[:, 4:]) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["hyena", "attention"])
+def test_a_bidirectional_layer_refuses(name):
+    layer = MIXERS[name](WIDTH, causal=False, device=DEVICE)
+    with pytest.raises(ValueError, match="causal=False needs the whole sequence"):
+        layer.init_state(1, 4)
+    with pytest.raises(ValueError, match="causal=False needs the whole sequence"):
+        layer.advance(inputs(1, 4), build(name).init_state(1, 4))
+
+
+def test_bad_arguments_are_named():
+    h3, x = build("h3"), inputs(2, 3)
+    with pytest.raises(ValueError, match="max_length is required"):
+        build("attention").init_state(1)
+    with pytest.raises(ValueError, match=f"at most the layer's {ROOM}, got 201"):
+        build("hyena").init_state(1, 201)
+    with pytest.raises(TypeError, match="state must come from init_state or advance, got None"):
+        h3.advance(x, None)
+    with pytest.raises(ValueError, match="for a batch of 2; it has a batch of 3"):
+        h3.advance(x, h3.init_state(3))
+    with pytest.raises(ValueError, match="state must come from this layer's"):
+        h3.advance(x, build("attention").init_state(2, 4))
+    with pytest.raises(ValueError, match=r"mask must have shape \(batch=2, length=3\)"):
+        h3.advance(x, h3.init_state(2), mask=torch.ones(2, 4, device=DEVICE))
