@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle, islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hyenakit.layers import SwiGLU
+from hyenakit.layers.padding import as_mask
+from hyenakit.layers.streaming import State, check_state
 
 Factory = Callable[[int], nn.Module]
 """Makes a layer of a given width that maps (batch, length, d_model) to the same shape."""
@@ -20,13 +23,18 @@ class Block(nn.Module):
     def __init__(self, d_model: int, mixer: nn.Module, ffn: nn.Module) -> None:
         super().__init__()
         self.mixer_norm = nn.RMSNorm(d_model, eps=NORM_EPS)
-        self.mixer = mixer
+        self.mixer: Any = mixer
         self.ffn_norm = nn.RMSNorm(d_model, eps=NORM_EPS)
         self.ffn = ffn
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.mixer(self.mixer_norm(x))
         return x + self.ffn(self.ffn_norm(x))
+
+    def advance(self, x: Tensor, state: Any, **options: Tensor) -> tuple[Tensor, Any]:
+        y, state = self.mixer.advance(self.mixer_norm(x), state, **options)
+        x = x + y
+        return x + self.ffn(self.ffn_norm(x)), state
 
 
 class Backbone(nn.Module):
@@ -75,6 +83,41 @@ class Backbone(nn.Module):
         for block in self.blocks:
             x = block(x)
         return self.norm(x)
+
+    @property
+    def streams(self) -> bool:
+        """Whether every mixer is causal and has `init_state` and `advance`."""
+        return all(_streams(block.mixer) for block in self.blocks)
+
+    def init_state(self, batch: int, max_length: int | None = None) -> State:
+        """The state before the first token. Only a state that grows needs `max_length`."""
+        blocks: Any = self.blocks
+        for mixer in (block.mixer for block in blocks):
+            if not hasattr(mixer, "advance"):
+                raise TypeError(f"the mixer {type(mixer).__name__} has no init_state and advance")
+        return State(block.mixer.init_state(batch, max_length) for block in blocks)
+
+    def advance(
+        self, ids: Tensor, state: State, *, mask: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        """The features of any number of new tokens, and the state after them."""
+        check_ids(ids)
+        blocks: Any = self.blocks
+        states, options = list(check_state(state)), {}
+        if len(states) != self.depth:
+            raise ValueError("state must come from this model's init_state or advance")
+        if mask is not None:
+            options["mask"] = as_mask(mask, ids)
+            ids = ids.masked_fill(~options["mask"], 0)
+        x = self.embedding(ids)
+        for i, block in enumerate(blocks):
+            x, states[i] = block.advance(x, states[i], **options)
+        x = self.norm(x)
+        return x if mask is None else x * options["mask"][..., None], State(states)
+
+
+def _streams(mixer: Any) -> bool:
+    return hasattr(mixer, "advance") and getattr(mixer, "causal", True)
 
 
 def check_ids(ids: Tensor) -> None:

@@ -6,11 +6,19 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from hyenakit.layers import SwiGLU
-from hyenakit.models import saving
+from hyenakit.layers.checks import check_counts
+from hyenakit.layers.padding import as_mask
+from hyenakit.layers.streaming import State
+from hyenakit.models import chunks, saving
 from hyenakit.models.backbone import Backbone, Factory, check_ids
+from hyenakit.models.decoding import continuation
+from hyenakit.models.sampling import Sampler
 from hyenakit.models.tokenizer import ByteTokenizer
+
+_LOGITS_AT_ONCE = 2**25
 
 
 class LanguageModel(nn.Module):
@@ -42,36 +50,102 @@ class LanguageModel(nn.Module):
         """(batch, length) token ids to (batch, length, vocab_size) logits."""
         return self.head(self.backbone(ids))
 
+    def init_state(self, batch: int, max_length: int | None = None) -> State:
+        """The state before the first token. Only a state that grows needs `max_length`."""
+        return self.backbone.init_state(batch, max_length)
+
+    def advance(
+        self, ids: Tensor, state: State, *, mask: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        """The logits of any number of new tokens, and the state after them."""
+        x, state = self.backbone.advance(ids, state, mask=mask)
+        return self.head(x), state
+
     @torch.no_grad()
-    def generate(self, ids: Tensor, max_new_tokens: int, *, temperature: float = 1.0) -> Tensor:
+    def generate(
+        self,
+        ids: Tensor,
+        max_new_tokens: int,
+        *,
+        mask: Tensor | None = None,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop_token: int | None = None,
+    ) -> Tensor:
         """Continue each row of `ids`; the result includes the prompt. Temperature 0 is greedy.
 
+        A row that has drawn `stop_token` repeats it, and generation ends once every row has.
         The prompt must fit in `backbone.max_length`. Once the text outgrows that, each token is
         predicted from the `max_length` tokens before it.
         """
-        check_ids(ids)
-        limit = self.backbone.max_length
-        if ids.shape[1] == 0:
-            raise ValueError("ids must hold at least one token to continue from")
-        if limit is not None and ids.shape[1] > limit:
-            raise ValueError(f"the prompt has {ids.shape[1]} tokens, past max_length={limit}")
-        if max_new_tokens < 0:
-            raise ValueError(f"max_new_tokens must be 0 or more, got {max_new_tokens}")
-        if not temperature >= 0:
-            raise ValueError(f"temperature must be 0 or more, got {temperature}")
-        for _ in range(max_new_tokens):
-            logits = self(ids if limit is None else ids[:, -limit:])[:, -1]
-            ids = torch.cat([ids, _sample(logits, temperature).to(ids.dtype)], dim=1)
-        return ids
+        mask = self._checked(ids, mask)
+        if ids.shape[1] == 0 or (mask is not None and not mask.any(dim=1).all()):
+            raise ValueError("each row of ids must hold at least one token to continue from")
+        check_counts(max_new_tokens=max_new_tokens, minimum=0)
+        if stop_token is not None and not 0 <= stop_token < self.backbone.vocab_size:
+            raise ValueError(f"stop_token must be an id of the vocabulary, got {stop_token}")
+        generator = None if seed is None else torch.Generator(ids.device).manual_seed(seed)
+        sample = Sampler(temperature, top_k, top_p, generator)
+        columns, stopped = [ids], ids.new_zeros(len(ids), 1, dtype=torch.bool)
+        for token in continuation(self.backbone, self.head, ids, mask, max_new_tokens, sample):
+            if stop_token is not None:
+                token = token.masked_fill(stopped, stop_token)
+                stopped = token == stop_token
+            columns.append(token.to(ids.dtype))
+            if stop_token is not None and stopped.all():
+                break
+        return torch.cat(columns, dim=1)
+
+    @torch.no_grad()
+    def score(self, ids: Tensor, *, mask: Tensor | None = None, chunk: int | None = None) -> Tensor:
+        """The float32 log-probability of each token after the first: (batch, length - 1).
+
+        It is zero where that token or the one before it is padding.
+        """
+        mask = self._checked(ids, mask)
+        real = None if mask is None else mask[:, :-1]
+        targets = (ids if mask is None else ids.masked_fill(~mask, 0))[:, 1:].long()
+        scores = ids.new_empty(targets.shape, dtype=torch.float32)
+        for here, x in chunks.features(self.backbone, ids[:, :-1], real, chunk):
+            scores[:, here] = self._log_probabilities(x, targets[:, here])
+        return scores if mask is None else scores.masked_fill(~(mask[:, :-1] & mask[:, 1:]), 0)
+
+    @torch.no_grad()
+    def embed(
+        self,
+        ids: Tensor,
+        *,
+        mask: Tensor | None = None,
+        chunk: int | None = None,
+        pool: str | None = None,
+    ) -> Tensor:
+        """The backbone's features: (batch, length, d_model), and zero at padding.
+
+        With `pool="mean"` or `"last"`, one float32 vector for each row's real tokens.
+        """
+        mask = self._checked(ids, mask)
+        pieces = chunks.features(self.backbone, ids, mask, chunk)
+        if pool is None:
+            return torch.cat([x for _, x in pieces], dim=1)
+        return chunks.pooled(pieces, torch.ones_like(ids).bool() if mask is None else mask, pool)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write config.json and model.safetensors, for `hyenakit.load`."""
         config = saving.describe("LanguageModel", self.backbone, self.tokenizer)
         saving.write(Path(folder).expanduser(), config, self)
 
+    def _checked(self, ids: Tensor, mask: Tensor | None) -> Tensor | None:
+        """Check an input, and return its mask as booleans."""
+        check_ids(ids)
+        limit = self.backbone.max_length
+        if limit is not None and ids.shape[1] > limit:
+            raise ValueError(f"ids has {ids.shape[1]} tokens, past max_length={limit}")
+        return None if mask is None else as_mask(mask, ids)
 
-def _sample(logits: Tensor, temperature: float) -> Tensor:
-    """(batch, vocab_size) logits to (batch, 1) ids."""
-    if temperature == 0:
-        return logits.argmax(dim=-1, keepdim=True)
-    return torch.multinomial((logits.float() / temperature).softmax(dim=-1), 1)
+    def _log_probabilities(self, x: Tensor, targets: Tensor) -> Tensor:
+        rows = max(1, _LOGITS_AT_ONCE // self.backbone.vocab_size)
+        pieces = zip(x.flatten(0, 1).split(rows), targets.flatten().split(rows), strict=True)
+        losses = [F.cross_entropy(self.head(h).float(), t, reduction="none") for h, t in pieces]
+        return -torch.cat(losses).view_as(targets)

@@ -78,8 +78,10 @@ def sample(model: LanguageModel, splits: Splits, length: int, hardware: Hardware
     prompt_length = ids.shape[1]
     model.to(hardware.device).eval()
     with hardware.autocast():
-        for _ in range(SAMPLE_TOKENS):
-            window = model.generate(ids[:, -length:], 1, temperature=SAMPLE_TEMPERATURE)
-            ids = torch.cat([ids, window[:, -1:]], dim=1)
+        while (missing := prompt_length + SAMPLE_TOKENS - ids.shape[1]) > 0:
+            context = ids[:, -max(1, length // 2) :]
+            count = min(missing, length - context.shape[1] + 1)
+            longer = model.generate(context, count, temperature=SAMPLE_TEMPERATURE)
+            ids = torch.cat([ids, longer[:, -count:]], dim=1)
     text = printable(ByteTokenizer().decode(ids[0]))
     return f"Sample (the first {prompt_length} bytes are the prompt):\n\n{text}"

@@ -3,7 +3,7 @@ import torch
 
 from hyenakit import layers
 from hyenakit.models import ByteTokenizer, LanguageModel
-from tests.models.builders import MIXERS, RunningMean, random_ids, small_model
+from tests.models.builders import MIXERS, random_ids, small_model
 from tests.support import DEVICE, relative_error
 
 
@@ -64,38 +64,6 @@ def test_bad_arguments_are_named(keywords, message):
 def test_bad_ids_are_refused(ids, message):
     with pytest.raises(ValueError, match=message):
         small_model(["hyena"])(ids.to(DEVICE))
-
-
-@pytest.mark.parametrize(("pattern", "context"), [(["h3"], 99), (["hyena", "attention"], 12)])
-def test_greedy_generation_takes_the_best_token_given_what_fits(pattern, context):
-    model, prompt = small_model(pattern), random_ids()
-    ids = model.generate(prompt, 7, temperature=0)
-    assert ids.shape == (2, 16)
-    assert torch.equal(ids[:, :9], prompt)
-    for t in range(9, 16):
-        assert torch.equal(ids[:, t], model(ids[:, max(t - context, 0) : t])[:, -1].argmax(-1))
-
-
-def test_samples_follow_the_tempered_softmax():
-    model = small_model(["own"], vocab_size=4, mixers={"own": RunningMean})
-    prompt = random_ids(1, 2, vocab_size=4)
-    drawn = model.generate(prompt.expand(20_000, -1), 1, temperature=0.4)[:, -1]
-    want = (model(prompt)[0, -1].double() / 0.4).softmax(-1)
-    assert (drawn.bincount(minlength=4) / 20_000 - want).abs().max() < 0.015
-
-
-@pytest.mark.parametrize(
-    ("length", "tokens", "temperature", "message"),
-    [
-        (0, 1, 1.0, "at least one token"),
-        (13, 1, 1.0, "13 tokens, past max_length=12"),
-        (2, -1, 1.0, "max_new_tokens"),
-        (2, 1, -1.0, "temperature"),
-    ],
-)
-def test_generate_refuses_bad_arguments(length, tokens, temperature, message):
-    with pytest.raises(ValueError, match=message):
-        small_model(["hyena"]).generate(random_ids(1, length), tokens, temperature=temperature)
 
 
 def test_the_tokenizer_is_utf8():

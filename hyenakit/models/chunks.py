@@ -1,0 +1,66 @@
+"""Running a backbone over a long input in bounded memory."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from hyenakit.layers.checks import check_counts
+from hyenakit.layers.padding import put_back, real_first
+from hyenakit.layers.streaming import State
+from hyenakit.models.backbone import Backbone
+
+TOKENS_IN_A_CHUNK = 2**16
+POOLS = ("mean", "last")
+
+
+def default_chunk(batch: int) -> int:
+    return max(1, TOKENS_IN_A_CHUNK // max(batch, 1))
+
+
+def features(
+    backbone: Backbone, ids: Tensor, mask: Tensor | None, chunk: int | None
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk's positions, and their (batch, chunk, d_model) features."""
+    batch, length = ids.shape
+    if chunk is not None:
+        check_counts(chunk=chunk)
+    elif length <= default_chunk(batch) or not backbone.streams:
+        yield slice(0, length), whole(backbone, ids, mask)
+        return
+    state = backbone.init_state(batch, max(length, 1))
+    for positions, x, _ in advancing(backbone, ids, mask, state, chunk or default_chunk(batch)):
+        yield positions, x
+
+
+def advancing(
+    backbone: Backbone, ids: Tensor, mask: Tensor | None, state: State, chunk: int
+) -> Iterator[tuple[slice, Tensor, State]]:
+    for start in range(0, max(ids.shape[1], 1), chunk):
+        here = slice(start, min(start + chunk, ids.shape[1]))
+        x, state = backbone.advance(
+            ids[:, here], state, mask=None if mask is None else mask[:, here]
+        )
+        yield here, x, state
+
+
+def whole(backbone: Backbone, ids: Tensor, mask: Tensor | None) -> Tensor:
+    """The features from one forward pass."""
+    if mask is None:
+        return backbone(ids)
+    if not all(getattr(block.mixer, "causal", True) for block in backbone.blocks):
+        raise ValueError(
+            "mask needs causal mixers; pass a bidirectional model one length at a time"
+        )
+    return put_back(backbone(real_first(ids, mask)), mask)
+
+
+def pooled(pieces: Iterable[tuple[slice, Tensor]], mask: Tensor, pool: str) -> Tensor:
+    """The mean of each row's real features, or the last of them."""
+    if pool not in POOLS:
+        raise ValueError(f"pool must be None, 'mean' or 'last', got {pool!r}")
+    counts = mask.sum(1, keepdim=True)
+    if not counts.all():
+        raise ValueError("each row of ids must hold at least one token to pool")
+    weights = mask / counts if pool == "mean" else mask & (mask.cumsum(1) == counts)
+    return torch.stack([(x.float() * weights[:, here, None]).sum(1) for here, x in pieces]).sum(0)

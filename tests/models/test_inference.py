@@ -1,0 +1,160 @@
+"""`generate`, `score` and `embed`, held to plain forward passes of each sequence alone."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from hyenakit import layers
+from hyenakit.models import chunks, language_model
+from tests.models.builders import MIXERS, RunningMean, random_ids, small_model
+from tests.support import DEVICE, relative_error
+
+OWN = {"own": RunningMean, **MIXERS}
+PATTERNS = [list(MIXERS), ["own", "h3"]]
+
+
+def padded(ids):
+    """Row 0 is padded on the left and row 1 on the right, with an id that does not exist."""
+    mask = torch.ones_like(ids, dtype=torch.bool)
+    mask[0, :3] = mask[1, -2:] = False
+    return ids.masked_fill(~mask, -100), mask
+
+
+def greedy(model, ids, count, context):
+    for _ in range(count):
+        ids = torch.cat([ids, model(ids[:, -context:])[:, -1:].argmax(-1)], 1)
+    return ids
+
+
+def test_advance_equals_one_forward_pass():
+    model, ids = small_model(), random_ids()
+    state, pieces = model.init_state(2, 9), []
+    for chunk in ids.split([5, 1, 3], 1):
+        logits, state = model.advance(chunk, state.clone())
+        pieces.append(logits)
+    assert relative_error(torch.cat(pieces, 1), model(ids)) < 1e-4
+
+
+def test_a_mixer_without_a_state_is_named():
+    with pytest.raises(TypeError, match="RunningMean has no init_state"):
+        small_model(["own"], mixers=OWN).init_state(1)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "context"),
+    [(["h3", "attention", "mr", "s4d"], 99), (["hyena", "li"], 12), (["own", "h3"], 99)],
+)
+def test_greedy_generation_takes_the_best_token_given_what_fits(pattern, context):
+    model, (ids, mask) = small_model(pattern, mixers=OWN), padded(random_ids(3, 5))
+    got = model.generate(ids, 12, mask=mask, temperature=0)
+    assert torch.equal(got[:, :5], ids)
+    for row in range(3):
+        want = greedy(model, ids[row, mask[row]][None], 12, context)
+        assert torch.equal(got[row, 5:], want[0, -12:])
+    assert torch.equal(model.generate(ids[2:], 12, temperature=0), got[2:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autocast", [False, True])
+def test_steps_in_a_cuda_graph_equal_eager_ones(autocast, monkeypatch):
+    mixers = MIXERS | {"hyena": partial(layers.Hyena, max_length=64)}
+    mixers["global"] = partial(layers.Attention, heads=1)
+    model, ids = small_model(list(mixers), mixers=mixers), random_ids()
+    replay, replays = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+    with torch.no_grad(), torch.autocast("cuda", torch.float16, enabled=autocast):
+        got = model.generate(ids, 20, temperature=0)
+        logits, state = model.advance(ids, model.init_state(2, 28))
+        for t in range(9, 28):
+            logits, state = model.advance(got[:, t : t + 1], state)
+            assert torch.equal(logits[:, 0].argmax(-1), got[:, t + 1])
+    assert len(replays) == 18
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [({}, 4), ({"top_k": 3}, 3), ({"top_k": 9}, 4), ({"top_p": 0.75}, 2), ({"top_p": 0.01}, 1)],
+    ids=str,
+)
+def test_samples_follow_the_tempered_softmax(options, kept):
+    model = small_model(["se"], vocab_size=4)
+    shares = torch.tensor([0.15, 0.5, 0.05, 0.3], device=DEVICE)
+    model.head.register_forward_hook(lambda _, x, y: 0 * y + 0.4 * shares.log())
+    prompt = random_ids(1, 2, vocab_size=4).expand(20_000, -1)
+    drawn = model.generate(prompt, 1, temperature=0.4, **options)[:, -1]
+    want = shares * (shares >= shares.topk(kept).values[-1])
+    assert (drawn.bincount(minlength=4) / 20_000 - want / want.sum()).abs().max() < 0.015
+
+
+def test_a_seed_repeats_and_leaves_the_global_generator_alone():
+    model, ids = small_model(["h3"]), random_ids()
+    first, other = (model.generate(ids, 5, seed=seed) for seed in (1, 2))
+    torch.manual_seed(3)
+    assert torch.equal(model.generate(ids, 5, seed=1), first)
+    assert not torch.equal(first, other)
+    after = random_ids()
+    torch.manual_seed(3)
+    assert torch.equal(random_ids(), after)
+
+
+def test_rows_repeat_the_stop_token_until_all_have_drawn_it():
+    model, ids = small_model(["se"], vocab_size=4), random_ids(3, 2, vocab_size=4)
+    free, stopped = (model.generate(ids, 60, seed=0, stop_token=t)[:, 2:] for t in (None, 3))
+    ends = [row.index(3) for row in free.tolist()]
+    assert len(set(ends)) > 1
+    for row, got, end in zip(free.tolist(), stopped.tolist(), ends, strict=True):
+        assert got == row[:end] + [3] * (max(ends) + 1 - end)
+
+
+@pytest.mark.parametrize(
+    ("length", "options", "message"),
+    [
+        (0, {}, "at least one token"),
+        (2, {"mask": torch.zeros(1, 2, device=DEVICE)}, "at least one token"),
+        (13, {}, "13 tokens, past max_length=12"),
+        (2, {"max_new_tokens": -1}, "max_new_tokens"),
+        (2, {"temperature": -1.0}, "temperature"),
+        (2, {"top_k": 0}, "top_k"),
+        (2, {"top_p": 0}, "top_p"),
+        (2, {"stop_token": 256}, "stop_token"),
+    ],
+)
+def test_generate_refuses_bad_arguments(length, options, message):
+    with pytest.raises(ValueError, match=message):
+        small_model(["hyena"]).generate(random_ids(1, length), **{"max_new_tokens": 1} | options)
+
+
+@pytest.mark.parametrize(("pattern", "chunk"), [(0, None), (0, 1), (0, 4), (1, None)])
+def test_scores_and_features_are_those_of_each_row_alone(pattern, chunk, monkeypatch):
+    monkeypatch.setattr(language_model, "_LOGITS_AT_ONCE", 5 * 256)
+    model, (ids, mask) = small_model(PATTERNS[pattern], mixers=OWN), padded(random_ids(3, 9))
+    scores = model.score(ids, mask=mask, chunk=chunk)
+    x, mean, last = (
+        model.embed(ids, mask=mask, chunk=chunk, pool=p) for p in (None, *chunks.POOLS)
+    )
+    scored = mask[:, :-1] & mask[:, 1:]
+    assert not scores[~scored].any()
+    assert not x[~mask].any()
+    for row in range(3):
+        alone = ids[row, mask[row]]
+        want = model(alone[None])[0].double().log_softmax(-1)[range(len(alone) - 1), alone[1:]]
+        assert relative_error(scores[row, scored[row]], want) < 1e-4
+        want = model.backbone(alone[None])[0]
+        assert relative_error(x[row, mask[row]], want) < 1e-4
+        assert relative_error(mean[row], want.mean(0)) < 1e-4
+        assert relative_error(last[row], want[-1]) < 1e-4
+
+
+def test_a_long_input_is_cut_into_chunks_by_default(monkeypatch):
+    monkeypatch.setattr(chunks, "TOKENS_IN_A_CHUNK", 8)
+    model, ids, lengths = small_model(["h3"]), random_ids(2, 10), []
+    want = -torch.nn.functional.cross_entropy(model(ids)[:, :-1].mT, ids[:, 1:], reduction="none")
+    model.backbone.embedding.register_forward_hook(lambda _, x, y: lengths.append(y.shape[1]))
+    assert relative_error(model.score(ids), want) < 1e-4
+    assert lengths == [4, 4, 1]
+
+
+@pytest.mark.parametrize("length", [0, 1])
+def test_too_few_tokens_have_no_scores(length):
+    assert small_model().score(random_ids(2, length)).shape == (2, 0)
