@@ -8,15 +8,16 @@ channels first so that neighbours share x in L2. Tensor cores bound it.
 import triton
 import triton.language as tl
 
-from hyenakit.ops.arithmetic import rounded
+from hyenakit.ops.gemm.operands import Matrix
+from hyenakit.ops.gemm.tiles import accumulate, store
 
 
 @triton.jit(do_not_specialize=["channels", "tokens", "width"])
 def biased_product(
-    weight: tl.tensor_descriptor,
-    x: tl.tensor_descriptor,
+    weight: Matrix,
+    x: Matrix,
     bias: tl.tensor,
-    out: tl.tensor_descriptor,
+    out: Matrix,
     channels: int,
     tokens: int,
     width: int,
@@ -29,8 +30,7 @@ def biased_product(
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         m, n = tile % height * BM, tile // height * BN
         total = tl.zeros((BM, BN), tl.float32)
-        for step in range(tl.cdiv(width, BK)):
-            total = tl.dot(weight.load([m, step * BK]), x.load([n, step * BK]).T, total)
+        total = accumulate(total, weight, x, m, n, 0, tl.cdiv(width, BK), BK, B_TRANSPOSED=True)
         rows = m + tl.arange(0, BM)
         total += tl.load(bias + rows, mask=rows < channels)[:, None]
-        out.store([m, n], rounded(total, bias.dtype.element_ty))
+        store(out, m, n, total)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from hyenakit.ops import triton_support
-from hyenakit.ops.launch import card, ceil_div, launch
+from hyenakit.ops.gemm.operands import empty_aligned, operand
+from hyenakit.ops.gemm.tiling import Tiling
+from hyenakit.ops.launch import card, launch
 
-_ALIGNMENT = 8  # Tensor descriptors need rows that start on 16 bytes.
-_HOPPER = {"BM": 128, "BN": 256, "BK": 64, "num_warps": 8, "num_stages": 3}
-_SMALLER_CARDS = {"BM": 128, "BN": 128, "BK": 32, "num_warps": 4, "num_stages": 3}
+_HOPPER = Tiling(128, 256, 64, warps=8, stages=3)
+_SMALLER_CARDS = Tiling(128, 128, 32, warps=8, stages=3)
 
 
 def refuses(x: Tensor, *_: Any) -> str | None:
@@ -49,40 +50,27 @@ class _Projection(torch.autograd.Function):
 
 @torch.library.custom_op("hyenakit::biased_product", mutates_args=())
 def _biased_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
     from hyenakit.ops.projection.kernels import biased_product
 
     out = _empty_product(x, weight, bias)
     if out.numel() == 0:
         return out
-    tuning = _HOPPER if card(x.device).roomy else _SMALLER_CARDS
-    m, n, k = tuning["BM"], tuning["BN"], tuning["BK"]
+    tiling = _HOPPER if card(x.device).roomy else _SMALLER_CARDS
     (channels, width), tokens = weight.shape, len(x)
-    programs = card(x.device).processors * (1 if tuning is _HOPPER else 2)
     launch(
         biased_product,
-        min(programs, ceil_div(channels, m) * ceil_div(tokens, n)),
+        min(tiling.wave(x.device), tiling.tiles(channels, tokens)),
         x.device,
-        TensorDescriptor.from_tensor(_aligned(weight), [m, k]),
-        TensorDescriptor.from_tensor(_aligned(x), [n, k]),
+        operand(weight, tiling.rows, tiling.depth),
+        operand(x, tiling.columns, tiling.depth),
         bias.contiguous(),
-        TensorDescriptor.from_tensor(out, [m, n]),
+        operand(out, tiling.rows, tiling.columns),
         *(channels, tokens, width),
-        **tuning,
+        **tiling.options(),
     )
     return out
 
 
 @_biased_product.register_fake
 def _empty_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    channels, tokens = weight.shape[0], x.shape[0]
-    return x.new_empty_strided((channels, tokens), (ceil_div(tokens, _ALIGNMENT) * _ALIGNMENT, 1))
-
-
-def _aligned(matrix: Tensor) -> Tensor:
-    if matrix.is_contiguous() and matrix.stride(0) % _ALIGNMENT == matrix.data_ptr() % 16 == 0:
-        return matrix
-    aligned = matrix.new_zeros(len(matrix), ceil_div(matrix.shape[1], _ALIGNMENT) * _ALIGNMENT)
-    aligned[:, : matrix.shape[1]] = matrix
-    return aligned
+    return empty_aligned(x, weight.shape[0], x.shape[0])

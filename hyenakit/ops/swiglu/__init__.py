@@ -4,8 +4,9 @@ from torch import Tensor
 
 from hyenakit.ops.checks import check_optional, check_tensor
 from hyenakit.ops.dispatch import Arguments, Backend, Op
+from hyenakit.ops.gemm.rows import check_rows
 from hyenakit.ops.precision import output_dtype
-from hyenakit.ops.swiglu import reference
+from hyenakit.ops.swiglu import reference, triton_backend
 
 __all__ = ["swiglu"]
 
@@ -27,7 +28,7 @@ def swiglu(
         w3: (features, hidden).
         b12: (2 * hidden,).
         b3: (features,).
-        backend: "auto", "reference" or a registered name.
+        backend: "auto", "triton", "cublas", "reference" or a registered name.
 
     Returns:
         (..., features), in the dtype of `x` or autocast's. Weights and biases are cast to it.
@@ -38,10 +39,7 @@ def swiglu(
 def _prepare(
     x: Tensor, w12: Tensor, w3: Tensor, *, b12: Tensor | None, b3: Tensor | None
 ) -> Arguments:
-    if not isinstance(x, Tensor) or not x.is_floating_point():
-        raise TypeError(f"x must be a floating-point tensor, got {getattr(x, 'dtype', type(x))}")
-    if x.ndim == 0:
-        raise ValueError("x must have shape (..., width), got ()")
+    check_rows(x)
     check_tensor("w12", w12, x, rows=None, width=x.shape[-1])
     rows = w12.shape[0]
     if rows % 2:
@@ -54,4 +52,10 @@ def _prepare(
     return (x.to(dtype), w12.to(dtype), w3.to(dtype)), {"b12": b12, "b3": b3}
 
 
-_OP = Op(swiglu, _prepare, reference=Backend(reference.swiglu))
+_OP = Op(
+    swiglu,
+    _prepare,
+    triton=Backend(triton_backend.fused, triton_backend.refuses, triton_backend.fused_is_slower),
+    cublas=Backend(triton_backend.cublas, triton_backend.refuses, triton_backend.cublas_is_slower),
+    reference=Backend(reference.swiglu),
+)

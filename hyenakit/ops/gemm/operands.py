@@ -1,0 +1,57 @@
+"""Matrices as kernels take them: by tensor descriptor on Hopper, and by pointer elsewhere."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from hyenakit.ops.launch import card, ceil_div
+
+ALIGNMENT = 8  # Wide loads and tensor descriptors need rows that start on 16 bytes.
+
+
+class Matrix(NamedTuple):
+    """A row-major matrix, for a kernel to reach through pointers."""
+
+    data: Tensor
+    rows: int
+    columns: int
+    stride: int
+
+
+def empty_aligned(like: Tensor, rows: int, columns: int) -> Tensor:
+    """An uninitialised row-major matrix whose rows start on 16 bytes."""
+    return like.new_empty_strided((rows, columns), (ceil_div(columns, ALIGNMENT) * ALIGNMENT, 1))
+
+
+def aligned(matrix: Tensor) -> Tensor:
+    """`matrix`, copied only if it is not row-major with rows that start on 16 bytes."""
+    stride, step = matrix.stride()
+    if step == 1 and stride >= matrix.shape[1] and stride % ALIGNMENT == matrix.data_ptr() % 16 == 0:
+        return matrix
+    return empty_aligned(matrix, *matrix.shape).copy_(matrix)
+
+
+def column_major(matrix: Tensor) -> bool:
+    return matrix.stride(0) == 1 and matrix.stride(1) > 1
+
+
+def operand(matrix: Tensor, *tile: int, transposed: bool = False) -> Any:
+    """`matrix` or its transpose, for a kernel that loads or stores `tile` (rows, columns) at once.
+
+    A tile of (parts, rows, columns) spans the same place in equal parts of the matrix's rows.
+    Triton can emulate descriptors on older cards, but then loads 2 bytes at a time, and none ahead.
+    """
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    if transposed:
+        matrix, tile = matrix.T, tile[::-1]
+    matrix = aligned(matrix)
+    if not card(matrix.device).roomy:
+        return Matrix(matrix, len(matrix), matrix.shape[1], matrix.stride(0))
+    (rows, columns), stride = matrix.shape, matrix.stride(0)
+    if len(tile) == 2:
+        return TensorDescriptor(matrix, [rows, columns], [stride, 1], list(tile))
+    rows //= tile[0]
+    return TensorDescriptor(matrix, [tile[0], rows, columns], [rows * stride, stride, 1], list(tile))
+
+

@@ -1,0 +1,20 @@
+"""Inputs of shape (..., width), whose leading dimensions are the rows of a product."""
+
+import torch
+from torch import Tensor
+
+
+def check_rows(x: Tensor) -> None:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise TypeError(f"x must be a floating-point tensor, got {getattr(x, 'dtype', type(x))}")
+    if x.ndim == 0:
+        raise ValueError("x must have shape (..., width), got ()")
+
+
+def count_rows(x: Tensor) -> int:
+    return x.numel() // x.shape[-1]
+
+
+def trained(*tensors: Tensor | None) -> bool:
+    """Whether a backward pass can reach any of these."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

@@ -1,0 +1,33 @@
+"""hidden = silu(gate) * value and its derivative, on tiles in registers."""
+
+import triton
+import triton.language as tl
+
+from hyenakit.ops.triton_support import INTERPRETING
+
+_INTERPRETING = tl.constexpr(INTERPRETING)  # The interpreter runs no assembly.
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """One special-function instruction, where `tl.sigmoid` takes an exponential and a division."""
+    if _INTERPRETING:
+        return 2 * tl.sigmoid(2 * tl.maximum(x, -20.0)) - 1
+    else:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1)
+
+
+@triton.jit
+def activate(gate: tl.tensor, value: tl.tensor) -> tl.tensor:
+    half = 0.5 * gate.to(tl.float32)
+    return (half + half * _tanh(half)) * value
+
+
+@triton.jit
+def differentiate(gate: tl.tensor, value: tl.tensor, grad_hidden: tl.tensor) -> tl.tuple:
+    """The hidden values, and the gradients of the gate and the value, in float32."""
+    gate, value, grad_hidden = gate.to(tl.float32), value.to(tl.float32), grad_hidden.to(tl.float32)
+    sigmoid = 0.5 + 0.5 * _tanh(0.5 * gate)
+    silu = gate * sigmoid
+    slope = sigmoid + silu * (1 - sigmoid)
+    return silu * value, grad_hidden * value * slope, grad_hidden * silu
