@@ -72,6 +72,18 @@ def projection(tokens):
     return ops.projection(*operands, 3, backend="triton")
 
 
+def swiglu(dtype, backend, rows):
+    x, w12, w3 = (empty(*shape, dtype=dtype) for shape in [(rows, 16), (2048, 16), (16, 1024)])
+    b12, b3 = empty(2048, dtype=dtype), empty(16, dtype=dtype)
+    return ops.swiglu(x, w12, w3, b12=b12, b3=b3, backend=backend)
+
+
+def linear(dtype):
+    """With enough rows to split them, which makes the tile that is stored float32."""
+    x, weight = empty(CHANNELS, 4096, dtype=dtype).T, empty(CHANNELS, CHANNELS, dtype=dtype)
+    return ops.linear(x, weight, empty(CHANNELS, dtype=dtype), backend="triton")
+
+
 # Each group is one test for each card. A row is a `partial` that returns the outputs of an op.
 # Together they reach every tile in bfloat16 and the largest in float16, with every operand.
 GROUPS = {
@@ -92,7 +104,13 @@ GROUPS = {
         partial(fir_conv, FP16, 256),
     ],
     "sizes_of_one": [partial(ones, op) for op in ("fft_conv", "modal_conv", "fir_conv")],
-    "layer_ops": [partial(hyena_filter, 512, 64, 64), partial(projection, 512)],
+    "products": [
+        *(partial(swiglu, BF16, "triton", rows) for rows in (128, 1280)),
+        partial(swiglu, FP16, "cublas", 128),
+        partial(linear, BF16),
+        partial(projection, 512),
+        partial(hyena_filter, 512, 64, 64),
+    ],
 }
 
 

@@ -26,7 +26,11 @@ def empty_aligned(like: Tensor, rows: int, columns: int) -> Tensor:
 def aligned(matrix: Tensor) -> Tensor:
     """`matrix`, copied only if it is not row-major with rows that start on 16 bytes."""
     stride, step = matrix.stride()
-    if step == 1 and stride >= matrix.shape[1] and stride % ALIGNMENT == matrix.data_ptr() % 16 == 0:
+    if (
+        step == 1
+        and stride >= matrix.shape[1]
+        and stride % ALIGNMENT == matrix.data_ptr() % 16 == 0
+    ):
         return matrix
     return empty_aligned(matrix, *matrix.shape).copy_(matrix)
 
@@ -52,6 +56,6 @@ def operand(matrix: Tensor, *tile: int, transposed: bool = False) -> Any:
     if len(tile) == 2:
         return TensorDescriptor(matrix, [rows, columns], [stride, 1], list(tile))
     rows //= tile[0]
-    return TensorDescriptor(matrix, [tile[0], rows, columns], [rows * stride, stride, 1], list(tile))
-
-
+    return TensorDescriptor(
+        matrix, [tile[0], rows, columns], [rows * stride, stride, 1], list(tile)
+    )

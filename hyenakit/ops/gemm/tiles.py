@@ -23,6 +23,12 @@ def corner(tile: int, rows: int, columns: int, BM: tl.constexpr, BN: tl.constexp
 
 
 @triton.jit
+def corner_in_memory_order(tile: int, columns: int, BM: tl.constexpr, BN: tl.constexpr) -> tl.tuple:
+    across = tl.cdiv(columns, BN)
+    return tile // across * BM, tile % across * BN
+
+
+@triton.jit
 def addresses(matrix: Matrix, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
     """Pointers to these rows and columns, and which of them lie inside the matrix."""
     rows, columns = rows[:, None], columns[None, :]
@@ -86,9 +92,3 @@ def accumulate(
         right = load(b, step * BK, n, BK, total.shape[1], B_TRANSPOSED)
         total = tl.dot(left, right, total)
     return total
-
-
-@triton.jit
-def halves(tile: tl.tensor) -> tl.tuple:
-    """The left and right halves of a tile. Those of a product stay in their registers."""
-    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()

@@ -13,6 +13,7 @@ _HOPPER = Tiling(128, 256, 64, warps=8, stages=4)
 _SMALLER_CARDS = Tiling(128, 128, 32, warps=8, stages=4)
 
 _MOST_WAVES = 4
+_FEWEST_STEPS = 8
 _STEPS_PER_PART = 16  # Writing a float32 tile and reading it back takes about as long.
 
 
@@ -52,8 +53,8 @@ def _splits(tiles: int, steps: int, wave: int) -> int:
         per_program = ceil_div(steps, splits) + (_STEPS_PER_PART if splits > 1 else 0)
         return ceil_div(tiles * splits, wave) * per_program
 
-    filling = (max(1, waves * wave // tiles) for waves in range(_MOST_WAVES + 1))
-    return min(filling, key=duration)
+    filling = (waves * wave // tiles for waves in range(_MOST_WAVES + 1))
+    return min((max(1, min(splits, steps // _FEWEST_STEPS)) for splits in filling), key=duration)
 
 
 def _parts(count: int, whole: Tensor) -> Tensor:

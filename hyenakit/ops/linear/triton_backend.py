@@ -66,14 +66,12 @@ def _empty_grads(grad_y: Tensor, x: Tensor, transposed: bool) -> tuple[Tensor, T
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.biased = inputs[2] is not None
 
 
 def _differentiate(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     """Each gradient is laid out like its tensor, which spares whatever reads it a transpose."""
     x, weight = ctx.saved_tensors
-    needs_x, needs_weight = ctx.needs_input_grad[:2]
-    needs_bias = ctx.biased and ctx.needs_input_grad[2]
+    needs_x, needs_weight, needs_bias = ctx.needs_input_grad
     grad_x = _product_like(x, grad_y, weight) if needs_x else None
     if needs_weight and needs_bias:
         return grad_x, *_parameter_grads(grad_y, x, column_major(weight))

@@ -1,11 +1,18 @@
-"""hidden = silu(gate) * value and its derivative, on tiles in registers."""
+"""hidden = silu(gate) * value and its derivative, as device functions."""
 
 import triton
 import triton.language as tl
 
+from hyenakit.ops.gemm.operands import Matrix
 from hyenakit.ops.triton_support import INTERPRETING
 
 _INTERPRETING = tl.constexpr(INTERPRETING)  # The interpreter runs no assembly.
+
+
+@triton.jit
+def sides(packed: tl.tensor, rows: int, units: int) -> tl.tuple:
+    """The gate's and the value's halves of a contiguous (rows, 2 * units)."""
+    return Matrix(packed, rows, units, 2 * units), Matrix(packed + units, rows, units, 2 * units)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyenakit.ops import triton_support
-from hyenakit.ops.gemm.operands import ALIGNMENT
+from hyenakit.ops.gemm.operands import ALIGNMENT, aligned
 from hyenakit.ops.gemm.rows import count_rows, trained
 from hyenakit.ops.gemm.tiling import tuned_for
 from hyenakit.ops.operators import pack, unpack
@@ -112,10 +112,11 @@ def _backward(
     from hyenakit.ops.swiglu import passes
 
     needs_x, needs_w12, needs_w3, needs_biases = wanted
+    grad_y = aligned(grad_y)  # At most one copy, for the kernel and the product alike.
     grad_projections, hidden, grad_biases = passes.backward(
-        grad_y, w3, projections, fuse, recompute=needs_w3, sum_rows=needs_biases
+        grad_y, w3, projections, fuse=fuse, biased=needs_biases
     )
-    grad_w3 = None if hidden is None else grad_y.T @ hidden
+    grad_w3 = grad_y.T @ hidden if needs_w3 else None
     del hidden  # Its memory can serve the gradients that follow.
     grad_x = grad_projections @ w12 if needs_x else None
     grad_w12 = grad_projections.T @ x if needs_w12 else None

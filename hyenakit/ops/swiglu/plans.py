@@ -1,0 +1,68 @@
+"""The tiles of `swiglu`'s kernels, for each kind of card."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from hyenakit.ops.gemm.tiling import Tiling
+from hyenakit.ops.launch import card, ceil_div
+
+
+class Strips(NamedTuple):
+    """The rows that the backward epilogue takes a step, and how many steps are in flight."""
+
+    rows: int
+    stages: int
+
+    def options(self) -> dict[str, Any]:
+        return {"STRIP": self.rows, "STAGES": self.stages}
+
+
+class Fused(NamedTuple):
+    forward: dict[Tiling, float]  # With the time that each takes for the same work.
+    backward: Tiling
+    strips: Strips
+
+
+class Pointwise(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+    def tiles(self, rows: int, columns: int) -> int:
+        return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
+
+    def options(self) -> dict[str, Any]:
+        return {"BM": self.rows, "BN": self.columns, "num_warps": self.warps}
+
+
+_HOPPER = Fused(
+    forward={
+        Tiling(128, 128, 64, warps=8, stages=4): 1.0,
+        Tiling(128, 64, 64, warps=4, stages=3, residents=2): 1.1,
+    },
+    backward=Tiling(128, 128, 64, warps=8, stages=3, residents=2),
+    strips=Strips(16, stages=6),
+)
+_SMALLER_CARDS = Fused(
+    forward={Tiling(128, 64, 32, warps=8, stages=4): 1.0},
+    backward=Tiling(128, 128, 32, warps=4, stages=3, residents=2),
+    strips=Strips(16, stages=4),
+)
+POINTWISE_FORWARD = Pointwise(8, 256, warps=4)
+POINTWISE_BACKWARD = Pointwise(64, 128, warps=4), Strips(8, stages=4)
+
+
+def fused(device: torch.device) -> Fused:
+    return _HOPPER if card(device).roomy else _SMALLER_CARDS
+
+
+def forward_tiling(rows: int, units: int, device: torch.device) -> Tiling:
+    """Wide tiles do more in a given time, but narrow ones leave less of the last wave idle."""
+    tilings, processors = fused(device).forward, card(device).processors
+
+    def duration(tiling: Tiling) -> float:
+        per_processor = ceil_div(tiling.tiles(rows, units), processors)
+        return per_processor * tiling.rows * tiling.columns * tilings[tiling]
+
+    return min(tilings, key=duration)
