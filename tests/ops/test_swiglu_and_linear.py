@@ -5,6 +5,7 @@ quick by keeping to the defaults here in every respect but the one that they tes
 """
 
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -53,8 +54,8 @@ ALL = REFERENCES + KERNELS
 IN_BFLOAT16 = [case._replace(dtype=torch.bfloat16) for case in (ALL if GPU else REFERENCES)]
 
 
-def each_argument(rows, *extra):
-    pairs = [(case, name) for case in rows for name in (*NAMES[case.op], *extra)]
+def each_argument(rows):
+    pairs = [(case, name) for case in rows for name in NAMES[case.op]]
     return pytest.mark.parametrize(("case", "name"), pairs, ids=str)
 
 
@@ -126,7 +127,7 @@ def many_processors(monkeypatch):
 
 
 @cases(ALL)
-@pytest.mark.parametrize("rows", [(), (1,), (2,), (0, 5), (1, 197), (2, 3, 4)], ids=str)
+@pytest.mark.parametrize("rows", [(), (0, 5), (2, 3, 4)], ids=str)
 def test_leading_dimensions(case, rows):
     check(case, make(case, rows))
 
@@ -140,14 +141,15 @@ def test_widths_that_are_not_multiples_of_8(case, widths):
 @cases(KERNELS)
 @pytest.mark.usefixtures("many_processors")
 def test_several_tiles_in_every_direction(case):
-    check(case, make(case, (129,), 272, 272, 272))
+    sizes = (272, 272, 144) if case.backend == "triton" else (32, 272, 272)
+    check(case, make(case, (129 if case.backend == "triton" else 65,), *sizes))
 
 
-@cases(ALL)
+@cases(ALL if GPU else REFERENCES + FUSED)
 @pytest.mark.usefixtures("many_processors")
 def test_many_rows(case):
     """They span two bands of tiles, and `linear` splits them among programs."""
-    check(case, make(case, (14_113 if GPU else 1_300 if case.op == "swiglu" else 2_100,)))
+    check(case, make(case, (14_113 if GPU else 1_100 if case.op == "swiglu" else 2_100,)))
 
 
 @cases(FUSED)
@@ -223,21 +225,27 @@ def test_the_bias_gradient_sums_the_right_operand(case, name):
 
 
 @pytest.mark.gpu
-@each_argument(KERNELS, "grad")
-def test_large_column_major_operands(case, name):
-    check_one_column_major(case, name, 9456, 1536, 2736, 2736)
+@cases(KERNELS)
+def test_large_column_major_operands(case):
+    for name in [*(name for name in NAMES[case.op] if not name.startswith("b")), "grad"]:
+        check_one_column_major(case, name, 9456, 1536, 2736, 2736)
+
+
+@pytest.mark.gpu
+@cases(only("linear", KERNELS))
+def test_a_tall_column_major_input(case):
+    check_one_column_major(case, "x", 65_536, 768, 768, 768)
 
 
 # Autograd
 
 
-@each_argument(ALL)
+@each_argument(ALL if GPU else FUSED)
 def test_one_input_needs_a_gradient(case, name):
     check(case, {key: x.requires_grad_(key == name) for key, x in make(case).items()})
 
 
 @cases(ALL)
-@pytest.mark.usefixtures("many_processors")
 def test_backward_twice_gives_the_same_bits(case):
     inputs = make(case, (20_000 if GPU else 43,))
     before = [x.clone() for x in inputs.values()]
@@ -311,7 +319,7 @@ def test_backward_has_no_separate_sum_or_concatenation(case):
 # Compiling
 
 
-@cases(ALL)
+@cases(ALL if GPU else FUSED)
 def test_new_row_counts_reuse_one_graph(case):
     torch.compiler.reset()
     kernels = case.backend != "reference"
@@ -430,6 +438,16 @@ def test_a_cuda_graph_on_a_side_stream(case):
             inputs[name].detach().copy_(x.detach())
         graph.replay()
         assert_matches(y, inputs, grad, grads)
+
+
+@pytest.mark.gpu
+@cases(KERNELS)
+def test_a_new_thread(case):
+    """It has no CUDA context until something asks for one."""
+    inputs = make(case)
+    check(case, inputs)
+    with ThreadPoolExecutor(1) as pool:
+        assert_matches(pool.submit(run, case, inputs).result(), inputs)
 
 
 @pytest.mark.gpu

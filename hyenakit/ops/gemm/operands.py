@@ -42,6 +42,7 @@ def column_major(matrix: Tensor) -> bool:
 def operand(matrix: Tensor, *tile: int, transposed: bool = False) -> Any:
     """`matrix` or its transpose, for a kernel that loads or stores `tile` (rows, columns) at once.
 
+    A matrix that is not `aligned` is copied, so one that the kernel stores to must be.
     A tile of (parts, rows, columns) spans the same place in equal parts of the matrix's rows.
     Triton can emulate descriptors on older cards, but then loads 2 bytes at a time, and none ahead.
     """

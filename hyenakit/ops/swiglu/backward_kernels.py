@@ -9,8 +9,8 @@ the hidden values, and sums the tile's columns for the biases' gradients as it g
 
 `pointwise_backward` is that epilogue alone, after a product from cuBLAS. Memory bounds it.
 
-`fused_backward` makes its own tile of grad_hidden, and hands it to the epilogue through L2: registers cannot
-hold it and loads in flight too. The epilogue's traffic takes about as long as the product, so two
+`fused_backward` makes its own tile of grad_hidden, and hands it to the epilogue through L2, since a
+loop cannot index registers. The epilogue's traffic takes about as long as the product, so two
 programs share a processor, and each one's epilogue overlaps the other's product.
 """
 
@@ -49,7 +49,7 @@ def fused_backward(
     STAGES: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    units = units // ALIGNED * ALIGNED
+    units = units // ALIGNED * ALIGNED  # Triton by itself notices only multiples of 16.
     m, n = corner(tl.program_id(0), rows, units, BM, BN)
     grad_hidden = tl.zeros((BM, BN), tl.float32)
     grad_hidden = accumulate(grad_hidden, grad_y, w3, m, n, 0, tl.cdiv(features, BK), BK)

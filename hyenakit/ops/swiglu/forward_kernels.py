@@ -3,9 +3,9 @@
     gate, value = x @ w12.T + b12
     hidden = silu(gate) * value
 
-`fused_forward` stacks a tile's gate and value weights into one operand, so that one product of (BM, 2 * BN)
-gives both from a single load of x. Each program walks over many tiles, and loads the next one's
-operands during the epilogue. Tensor cores bound it.
+`fused_forward` stacks a tile's gate and value weights into one operand, so that one product of
+(BM, 2 * BN) gives both from a single load of x. Each program walks over many tiles, and loads the
+next one's operands during the epilogue. Tensor cores bound it.
 
 `pointwise_forward` is the activation alone, for projections from cuBLAS. Memory bounds it.
 """
@@ -74,7 +74,7 @@ def pointwise_forward(
     BN: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    units = units // ALIGNED * ALIGNED
+    units = units // ALIGNED * ALIGNED  # Triton by itself notices only multiples of 16.
     m, n = corner_in_memory_order(tl.program_id(0), units, BM, BN)
     gates, values = sides(projections, rows, units)
     tile = activate(load(gates, m, n, BM, BN), load(values, m, n, BM, BN))

@@ -52,7 +52,7 @@ def pointwise_forward(projections: Tensor) -> Tensor:
 def backward(
     grad_y: Tensor, w3: Tensor, projections: Tensor, *, fuse: bool, biased: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The projections' gradient, the hidden values and, if `biased`, the gradients of b12 and b3."""
+    """The projections' gradient, the hidden values and, if `biased`, both biases' gradients."""
     run = _fused_backward if fuse and len(grad_y) else _pointwise_backward
     io = run(grad_y, w3, projections.contiguous(), biased)
     if io.sums is None:
