@@ -51,6 +51,8 @@ KERNELS = [Case(*row, torch.float16) for row in _KERNELS if triton_support.INSTA
 FUSED = [case for case in KERNELS if case.backend == "triton"]
 REFERENCES = [Case(op, "reference", torch.float32) for op in NAMES]
 ALL = REFERENCES + KERNELS
+# "cublas" shares its operators and its epilogue with "triton", and the interpreter is slow.
+DISTINCT = ALL if GPU else REFERENCES + FUSED
 IN_BFLOAT16 = [case._replace(dtype=torch.bfloat16) for case in (ALL if GPU else REFERENCES)]
 
 
@@ -145,7 +147,7 @@ def test_several_tiles_in_every_direction(case):
     check(case, make(case, (129 if case.backend == "triton" else 65,), *sizes))
 
 
-@cases(ALL if GPU else REFERENCES + FUSED)
+@cases(DISTINCT)
 @pytest.mark.usefixtures("many_processors")
 def test_many_rows(case):
     """They span two bands of tiles, and `linear` splits them among programs."""
@@ -164,13 +166,13 @@ def test_other_dtypes(case):
     check(case, make(case))
 
 
-@cases(ALL)
+@cases(DISTINCT)
 def test_every_choice_of_biases(case):
     for absent in [("b12",), ("b3",), ("b12", "b3")] if case.op == "swiglu" else [("bias",)]:
         check(case, {name: x for name, x in make(case).items() if name not in absent})
 
 
-@cases(only("swiglu", ALL))
+@cases(only("swiglu", DISTINCT))
 def test_saturated_gates(case):
     inputs = make(case)
     with torch.no_grad():
@@ -240,12 +242,12 @@ def test_a_tall_column_major_input(case):
 # Autograd
 
 
-@each_argument(ALL if GPU else FUSED)
+@each_argument(DISTINCT)
 def test_one_input_needs_a_gradient(case, name):
     check(case, {key: x.requires_grad_(key == name) for key, x in make(case).items()})
 
 
-@cases(ALL)
+@cases(DISTINCT)
 def test_backward_twice_gives_the_same_bits(case):
     inputs = make(case, (20_000 if GPU else 43,))
     before = [x.clone() for x in inputs.values()]
@@ -256,7 +258,7 @@ def test_backward_twice_gives_the_same_bits(case):
     assert all(map(torch.equal, inputs.values(), before))
 
 
-@cases(KERNELS)
+@cases(FUSED)
 def test_a_second_derivative_is_refused(case):
     inputs = make(case)
     y = run(case, inputs)
@@ -265,7 +267,7 @@ def test_a_second_derivative_is_refused(case):
         sum(grad.sum() for grad in grads.values()).backward()
 
 
-@cases([*KERNELS, *IN_BFLOAT16])
+@cases([*FUSED, *IN_BFLOAT16])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_autocast_with_mixed_dtypes(case, recompute):
     inputs = make(case)
@@ -276,7 +278,7 @@ def test_autocast_with_mixed_dtypes(case, recompute):
     assert_matches(y, inputs)
 
 
-@cases(ALL)
+@cases(DISTINCT)
 def test_inference_mode_then_training(case):
     inputs = make(case)
     with torch.inference_mode():
@@ -325,9 +327,24 @@ def test_new_row_counts_reuse_one_graph(case):
     kernels = case.backend != "reference"
     counter = CompileCounterWithBackend("inductor" if GPU and kernels else "aot_eager")
     compiled = torch.compile(getattr(ops, case.op), fullgraph=True, backend=counter)
-    for rows in (43, 50, 61) if kernels else (43,):
+    for rows in (43, 50):
         inputs = make(case, (rows,))
+        torch._dynamo.mark_dynamic(inputs["x"], 0)
         assert_matches(compiled(**inputs, backend=case.backend), inputs)
+    assert counter.frame_count == 1
+    assert {f"ops.hyenakit.{case.op}" in graph.code for graph in counter.graphs} == {kernels}
+
+
+@pytest.mark.gpu
+@cases(FUSED)
+def test_auto_compiles_to_the_backend_that_it_explains(case):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(getattr(ops, case.op), fullgraph=True, backend=counter)
+    for rows in (4100, 4200, 4300):
+        inputs = make(case, (rows,), hidden=512)
+        assert_matches(compiled(**inputs), inputs)
+    kernels = ops.explain(case.op, **inputs).chosen != "reference"
     assert counter.frame_count <= 2  # One for the first row count, and one for any.
     assert {f"ops.hyenakit.{case.op}" in graph.code for graph in counter.graphs} == {kernels}
 
