@@ -321,7 +321,7 @@ def test_backward_has_no_separate_sum_or_concatenation(case):
 # Compiling
 
 
-@cases(ALL if GPU else FUSED)
+@cases(DISTINCT)
 def test_new_row_counts_reuse_one_graph(case):
     torch.compiler.reset()
     kernels = case.backend != "reference"
