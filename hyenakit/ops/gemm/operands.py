@@ -26,11 +26,8 @@ def empty_aligned(like: Tensor, rows: int, columns: int) -> Tensor:
 def aligned(matrix: Tensor) -> Tensor:
     """`matrix`, copied only if it is not row-major with rows that start on 16 bytes."""
     stride, step = matrix.stride()
-    if (
-        step == 1
-        and stride >= matrix.shape[1]
-        and stride % ALIGNMENT == matrix.data_ptr() % 16 == 0
-    ):
+    row_major = step == 1 and stride >= matrix.shape[1]
+    if row_major and stride % ALIGNMENT == matrix.data_ptr() % 16 == 0:
         return matrix
     return empty_aligned(matrix, *matrix.shape).copy_(matrix)
 
@@ -56,7 +53,5 @@ def operand(matrix: Tensor, *tile: int, transposed: bool = False) -> Any:
     (rows, columns), stride = matrix.shape, matrix.stride(0)
     if len(tile) == 2:
         return TensorDescriptor(matrix, [rows, columns], [stride, 1], list(tile))
-    rows //= tile[0]
-    return TensorDescriptor(
-        matrix, [tile[0], rows, columns], [rows * stride, stride, 1], list(tile)
-    )
+    parts, rows = tile[0], rows // tile[0]
+    return TensorDescriptor(matrix, [parts, rows, columns], [rows * stride, stride, 1], list(tile))

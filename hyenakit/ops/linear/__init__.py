@@ -4,7 +4,7 @@ from torch import Tensor
 
 from hyenakit.ops.checks import check_optional, check_tensor
 from hyenakit.ops.dispatch import Arguments, Backend, Op
-from hyenakit.ops.gemm.rows import check_rows
+from hyenakit.ops.gemm.arguments import check_rows
 from hyenakit.ops.linear import reference, triton_backend
 from hyenakit.ops.precision import output_dtype
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyenakit.ops import triton_support
+from hyenakit.ops.gemm.arguments import count_rows, trained
 from hyenakit.ops.gemm.operands import column_major
-from hyenakit.ops.gemm.rows import count_rows, trained
 from hyenakit.ops.gemm.tiling import tuned_for
 
 # The kernel saves one pass over the output's gradient. That pays for its launches only with many

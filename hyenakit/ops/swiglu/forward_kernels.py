@@ -24,10 +24,8 @@ def _stacked(w12: Matrix, n: int, k: int, BN: tl.constexpr, BK: tl.constexpr) ->
     if isinstance(w12, tl.tensor_descriptor):
         return w12.load([0, n, k]).reshape(2 * BN, BK)
     else:
-        rows = tl.arange(0, 2 * BN)
-        at, inside = addresses(
-            w12, n + rows % BN + rows // BN * (w12.rows // 2), k + tl.arange(0, BK)
-        )
+        side, unit = tl.arange(0, 2 * BN) // BN, n + tl.arange(0, 2 * BN) % BN
+        at, inside = addresses(w12, side * (w12.rows // 2) + unit, k + tl.arange(0, BK))
         return tl.load(at, mask=inside, other=0.0)
 
 

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyenakit.ops import triton_support
+from hyenakit.ops.gemm.arguments import count_rows, trained
 from hyenakit.ops.gemm.operands import ALIGNMENT, aligned
-from hyenakit.ops.gemm.rows import count_rows, trained
 from hyenakit.ops.gemm.tiling import tuned_for
 from hyenakit.ops.operators import pack, unpack
 

@@ -1,4 +1,4 @@
-"""Inputs of shape (..., width), whose leading dimensions are the rows of a product."""
+"""What `linear` and `swiglu` ask of their arguments. The leading dimensions of x are its rows."""
 
 import torch
 from torch import Tensor
