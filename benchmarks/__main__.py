@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import report
-from benchmarks.suites import SUITES
+from benchmarks import report, suites, swiglu
 
+SUITES = suites.SUITES | swiglu.SUITES
 DOCS = Path(__file__).parent.parent / "docs"
 
 

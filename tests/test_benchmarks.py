@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks import peers, report
-from benchmarks.suites import SUITES
+from benchmarks.__main__ import SUITES
 from tests.support import ROOT, TOLERANCE
 
 SHAPE = (2, 4, 100)

@@ -12,6 +12,7 @@ from hyenakit.ops import triton_support
 from hyenakit.ops.dispatch import OPS
 
 PACKAGES = ("torch", "triton", "lightning", "hydra-core")
+ON_TRITON = ("triton", "cublas")
 
 
 def register(commands: Any) -> None:
@@ -48,5 +49,5 @@ def _gpu(index: int) -> str:
 
 
 def _status(backend: str, device: torch.device) -> str:
-    reason = triton_support.unavailable(device) if backend == "triton" else None
+    reason = triton_support.unavailable(device) if backend in ON_TRITON else None
     return "available" if reason is None else f"unavailable: {reason}"

@@ -84,7 +84,9 @@ def _read_files(name: str, files: Iterable[Path]) -> Corpus:
         if not file.is_file() or _append(text, file):
             skipped.append(file)
     if not text:
-        reason = f"only files that are not text, such as {skipped[0]}" if skipped else "it is empty"
+        reason = "it is empty, hidden files aside"
+        if skipped:
+            reason = f"only files that are not text, such as {skipped[0]}"
         raise InputError(f"{name} holds no text: {reason}")
     return Corpus(name, torch.frombuffer(text, dtype=torch.uint8), skipped)
 

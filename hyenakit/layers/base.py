@@ -1,5 +1,6 @@
 """What the layers have in common: a choice of backends, a width and settings."""
 
+from functools import partial
 from typing import Any, ClassVar, TypedDict
 
 import torch
@@ -38,6 +39,11 @@ def set_backend(module: nn.Module, backend: BackendChoice) -> None:
             caller.backends = dict(backends)
 
 
+def reset_submodules(module: nn.Module) -> None:
+    for child in module.children():
+        getattr(child, "reset_parameters", partial(reset_submodules, child))()
+
+
 class Layer(OpCaller):
     """A layer of width `d_model`, whose parameters all live in its submodules."""
 
@@ -54,9 +60,7 @@ class Layer(OpCaller):
 
     def reset_parameters(self) -> None:
         """Initialise every parameter and buffer afresh, as is needed after `to_empty`."""
-        for module in self.modules():
-            if module is not self and callable(reset := getattr(module, "reset_parameters", None)):
-                reset()
+        reset_submodules(self)
 
     def extra_repr(self) -> str:
         return ", ".join([str(self.d_model), *(f"{k}={v}" for k, v in self.settings().items())])

@@ -1,14 +1,17 @@
 """Next-token prediction."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hyenakit.layers import SwiGLU
+from hyenakit.layers.base import reset_submodules
 from hyenakit.layers.checks import check_counts
 from hyenakit.layers.padding import as_mask
 from hyenakit.layers.streaming import State
@@ -45,6 +48,10 @@ class LanguageModel(nn.Module):
         )
         self.head = nn.Linear(d_model, vocab_size, bias=False)
         self.tokenizer = ByteTokenizer() if vocab_size == ByteTokenizer.vocab_size else None
+
+    def reset_parameters(self) -> None:
+        """Initialise every parameter and buffer afresh, as is needed after `to_empty`."""
+        reset_submodules(self)
 
     def forward(self, ids: Tensor) -> Tensor:
         """(batch, length) token ids to (batch, length, vocab_size) logits."""
@@ -134,7 +141,21 @@ class LanguageModel(nn.Module):
     def save(self, folder: str | PathLike[str]) -> None:
         """Write config.json and model.safetensors, for `hyenakit.load`."""
         config = saving.describe("LanguageModel", self.backbone, self.tokenizer)
+        saving.check_loadable(self, self._rebuilt())
         saving.write(Path(folder).expanduser(), config, self)
+
+    def _rebuilt(self) -> "LanguageModel":
+        """The model that `load` would build, without memory."""
+        backbone = self.backbone
+        blocks: Any = backbone.blocks
+        mixers = {
+            name: partial(saving.blank, block.mixer)
+            for name, block in zip(backbone.pattern, blocks, strict=False)
+        }
+        sizes = backbone.vocab_size, backbone.d_model, backbone.depth
+        ffn = partial(saving.blank, blocks[0].ffn)
+        with torch.device("meta"):
+            return LanguageModel(*sizes, mixers=mixers, pattern=backbone.pattern, ffn=ffn)
 
     def _checked(self, ids: Tensor, mask: Tensor | None) -> Tensor | None:
         """Check an input, and return its mask as booleans."""

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, load_model
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_model
 from torch import nn
 
 from hyenakit.errors import InputError
@@ -96,12 +96,18 @@ def _look_up(table: Mapping[str, Any], kind: str) -> Any:
 
 def _load_weights(model: nn.Module, path: Path) -> None:
     try:
-        dtypes = {name: tensor.dtype for name, tensor in load_file(path).items()}
+        with safe_open(path, "pt") as file:
+            dtypes = {name: file.get_tensor(name).dtype for name in file.keys()}  # noqa: SIM118
+            ties = file.metadata() or {}
     except SafetensorError as error:
         raise InputError(f"{path} is truncated or is not a safetensors file: {error}") from error
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    tensors = model.state_dict(keep_vars=True)
+    for name, tensor in tensors.items():
         # Copying would round a tensor that was saved more precisely than the rest.
         tensor.data = tensor.data.to(dtypes.get(name, tensor.dtype))
+        if ties.get(name) in tensors:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, tensors[ties[name]])
     try:
         load_model(model, path)
     except RuntimeError as error:

@@ -8,8 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from safetensors.torch import save_model
-from torch import nn
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
 
 from hyenakit import layers
 from hyenakit.errors import InputError
@@ -63,7 +64,24 @@ def _describe_alike(name: str, alike: list[Any]) -> dict[str, Any]:
     return first
 
 
+def blank(layer: Any, d_model: int) -> nn.Module:
+    """The layer as `load` would build it; one that is not ours stands for itself."""
+    saved = _describe_layer(layer)
+    return layer if saved["kind"] == CUSTOM else LAYERS[saved["kind"]](d_model, **saved["settings"])
+
+
+def check_loadable(model: nn.Module, rebuilt: nn.Module) -> None:
+    ours, theirs = ({(k, v.shape) for k, v in named_tensors(m).items()} for m in (model, rebuilt))
+    if ours != theirs:
+        name, _ = min(ours - theirs or theirs - ours)
+        raise ValueError(
+            f"cannot save a model that load could not rebuild: {name} does not fit its settings. "
+            "Merge any adapters and undo other surgery first, or save the state_dict yourself"
+        )
+
+
 def _describe_layer(layer: Any) -> dict[str, Any]:
+    layer = getattr(layer, "_orig_mod", layer)  # torch.compile's wrapper.
     for kind, cls in LAYERS.items():
         if type(layer) is cls:  # A subclass may compute something else.
             return {"kind": kind, "settings": layer.settings()}
@@ -101,12 +119,29 @@ def write(folder: Path, config: dict[str, Any], model: nn.Module) -> None:
     with TemporaryDirectory(dir=folder, prefix=".saving-") as temporary:
         staging = Path(temporary)
         (staging / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-        save_model(model, str(staging / WEIGHTS))
+        _write_weights(model, staging / WEIGHTS)
         shutil.copymode(staging / CONFIG, staging / WEIGHTS)  # safetensors ignores the umask.
         for name in (CONFIG, WEIGHTS):
             with (staging / name).open("r+b") as file:
                 os.fsync(file.fileno())
         _move_into_place(staging, folder)
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict, with the names it would have if nothing in it were compiled."""
+    tensors = model.state_dict(keep_vars=True)
+    return {name.replace("._orig_mod.", "."): tensor for name, tensor in tensors.items()}
+
+
+def _write_weights(model: nn.Module, path: Path) -> None:
+    """A tied tensor is stored once, and the metadata maps its other names to that one."""
+    tensors, ties, names = {}, {}, dict[int, str]()
+    for name, tensor in named_tensors(model).items():
+        if names.setdefault(id(tensor), name) == name:
+            tensors[name] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        else:
+            ties[name] = names[id(tensor)]
+    save_file(tensors, path, metadata=ties or None)
 
 
 def _move_into_place(staging: Path, folder: Path) -> None:

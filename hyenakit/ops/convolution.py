@@ -7,6 +7,8 @@ from torch import Tensor
 from hyenakit.ops.checks import check_optional, check_tensor
 from hyenakit.ops.precision import output_dtype, working_dtype
 
+CHUNK = 64  # Positions that one Toeplitz block filters.
+
 
 def prepare_signals(
     u: Tensor, skip: Tensor | None, pre_gate: Tensor | None, post_gate: Tensor | None

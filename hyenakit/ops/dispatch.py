@@ -91,7 +91,7 @@ class Op:
         return Explanation(self.name, self._verdicts(args, kwargs), chosen)
 
     def check_name(self, backend: str) -> None:
-        if backend != AUTO and backend not in self.backends:
+        if not isinstance(backend, str) or (backend != AUTO and backend not in self.backends):
             names = ", ".join([AUTO, *self.backends])
             raise ValueError(f"{self.name} has no backend {backend!r}; choose from {names}")
 

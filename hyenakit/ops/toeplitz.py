@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from hyenakit.ops import convolution
 from hyenakit.ops.arithmetic import power_of_two_below
 
-CHUNK = tl.constexpr(64)
+CHUNK = tl.constexpr(convolution.CHUNK)
 
 
 @triton.jit

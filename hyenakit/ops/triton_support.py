@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from hyenakit.ops.precision import HALF_DTYPES
 
@@ -35,9 +36,16 @@ def unavailable(device: torch.device) -> str | None:
     return None
 
 
+def transformed() -> str | None:
+    """Under these, an operator would fail or give a derivative of zero."""
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "has no forward-mode derivative and no rule for torch.func"
+    return None
+
+
 def refusal(x: Tensor) -> str | None:
     """Why no Triton kernel can take `x`, or None."""
-    if (reason := unavailable(x.device)) is not None:
+    if reason := unavailable(x.device) or transformed():
         return reason
     if x.dtype not in HALF_DTYPES:
         return "needs bfloat16 or float16 input"

@@ -14,13 +14,15 @@ def claim(output: str | None) -> Path:
     """Create the run's folder: `output` unless it holds a run, or a new one under runs/."""
     if output is not None and "::" in output:
         raise InputError(f"output cannot contain '::', which Lightning reads as a URL: {output}")
+    if output is not None and output.encode(errors="ignore").decode() != output:
+        raise InputError(f"output must be valid UTF-8 for TensorBoard, got {output!r}")
     try:
         folder = _fresh() if output is None else local_path(output)
         for name in RUN_FILES:
             if (folder / name).exists():
                 raise InputError(
-                    f"{folder} already holds a run ({name} exists); "
-                    "choose another output, or remove it"
+                    f"{folder} already holds a run or its like ({name} exists); "
+                    "choose another output"
                 )
         (folder / "checkpoints").mkdir(parents=True)
     except OSError as error:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from lightning import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -25,7 +26,8 @@ class NextToken(LightningModule):
     def __init__(self, model: LanguageModel, config: schema.Config) -> None:
         super().__init__()
         self.model, self.config = model, config
-        self.save_hyperparameters(asdict(config))  # Plain data, which loads with weights_only.
+        # Plain data, which loads with weights_only. Loggers parse it with OmegaConf.
+        self.save_hyperparameters(apply_to_collection(asdict(config), str, _escaped))
 
     def loss(self, batch: Batch) -> Tensor:
         inputs, targets = batch
@@ -50,6 +52,10 @@ class NextToken(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(format=CHECKPOINT_FORMAT, format_version=CHECKPOINT_VERSION)
+
+
+def _escaped(text: str) -> str:
+    return text.replace("${", r"\${")
 
 
 def lr_factor(step: int, steps: int, config: schema.Optimizer) -> float:

@@ -42,7 +42,7 @@ def test_the_script_trains_on_the_default_corpus_with_tidy_output():
 
 def test_odd_paths_and_a_folder_with_binary_files_train(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HOME", str(tmp_path))
-    folder = Path("my données (1), a=b ${x}")
+    folder = Path("my données (1), a=b ${x} ${z")
     folder.mkdir()
     (folder / "a.txt").write_bytes(TEXT)
     (folder / "b.gz").write_bytes(gzip.compress(TEXT))

@@ -69,6 +69,14 @@ def results(function, x, layer):
     return y, *torch.autograd.grad(y, [x, *layer.parameters()], grad)
 
 
+def by_module(layer, results):
+    """A gradient of one or two numbers can cancel by chance, so it joins its module's others."""
+    y, grad_x, *grads = results
+    owners = [name.rpartition(".")[0] for name, _ in layer.named_parameters()]
+    groups = groupby(zip(owners, grads, strict=True), key=lambda pair: pair[0])
+    return y, grad_x, *(torch.cat([g.flatten() for _, g in group]) for _, group in groups)
+
+
 def assert_all_close(got, want, limit):
     assert max(relative_error(*pair) for pair in zip(got, want, strict=True)) <= limit
 
@@ -139,15 +147,9 @@ def test_autocast(layer, x, recompute):
         with torch.autocast(DEVICE, torch.bfloat16):
             return checkpoint(layer, x, use_reentrant=False) if recompute else layer(x)
 
-    def by_module(y, grad_x, *grads):
-        """A gradient of one or two numbers can cancel by chance, so it joins its neighbours."""
-        owners = [name.rpartition(".")[0] for name, _ in layer.named_parameters()]
-        groups = groupby(zip(owners, grads, strict=True), key=lambda pair: pair[0])
-        return y, grad_x, *(torch.cat([g.flatten() for _, g in group]) for _, group in groups)
-
     got = results(forward, x, layer)
     assert got[0].dtype == torch.bfloat16
-    assert_all_close(by_module(*got), by_module(*results(layer, x, layer)), 6e-2)
+    assert_all_close(by_module(layer, got), by_module(layer, results(layer, x, layer)), 6e-2)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -203,6 +205,20 @@ def test_the_backend_reaches_every_op(name, build, x):
     with record_backends() as used:
         build(backend="reference")(x)
     assert used == {op: {"reference"} for op in LAYERS[name][1]}
+
+
+@pytest.mark.parametrize("name", ["h3", "s4d", "hyena-bidirectional", "hyena-li", "swiglu"])
+def test_the_kernels_train_a_layer_under_autocast(name):
+    pytest.importorskip("triton")
+    width = WIDTH if DEVICE == "cuda" else 2  # The interpreter takes one channel at a time.
+    layer = LAYERS[name][0](width, backend="triton", device=DEVICE)
+    x = torch.randn(2, 64, width, device=DEVICE, requires_grad=True)
+    wide = copy.deepcopy(layer).double()
+    layers.set_backend(wide, "reference")
+    with record_backends() as used:
+        got = results(torch.autocast(DEVICE, torch.float16)(layer), x, layer)
+    assert used == {op: {"triton"} for op in LAYERS[name][1]}
+    assert_all_close(by_module(layer, got), by_module(layer, results(wide, x.double(), wide)), 1e-2)
 
 
 def test_only_projection_weights_decay(layer):

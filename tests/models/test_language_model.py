@@ -31,6 +31,16 @@ def test_the_pattern_repeats_over_the_depth():
     assert {type(b.ffn) for b in blocks} == {layers.MLP}
 
 
+def test_a_model_builds_on_the_meta_device():
+    with torch.device("meta"):
+        empty = LanguageModel(256, 8, len(MIXERS), mixers=MIXERS, pattern=list(MIXERS))
+    direct, ids = small_model(), random_ids()
+    for model in (empty.to_empty(device=DEVICE), direct):
+        torch.manual_seed(1)
+        model.reset_parameters()
+    assert torch.equal(empty(ids), direct(ids))
+
+
 def test_a_token_changes_only_its_own_and_later_logits():
     model, ids = small_model(), random_ids()
     changed = ids.clone()

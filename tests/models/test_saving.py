@@ -1,9 +1,11 @@
+import copy
 import json
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch import nn
 
 import hyenakit
 from hyenakit import layers
@@ -31,6 +33,36 @@ def test_every_mixer_round_trips_in_its_dtype(tmp_path, dtype):
     assert_same(loaded, model)
     assert not loaded.training
     assert loaded.tokenizer.encode("a") == [97]
+
+
+def test_a_tied_head_stays_tied(tmp_path):
+    model = small_model(["se"])
+    model.head.weight = model.backbone.embedding.weight
+    model.save(tmp_path)
+    loaded = hyenakit.load(tmp_path, device=DEVICE)
+    assert loaded.head.weight is loaded.backbone.embedding.weight
+    assert_same(loaded, model)
+
+
+def test_compiled_parts_are_saved_as_plain_ones(tmp_path):
+    model = small_model(["se", "h3"])
+    compiled, blocks = copy.deepcopy(model), nn.ModuleList()
+    for block in compiled.backbone.blocks:
+        block.mixer = torch.compile(block.mixer)
+        blocks.append(torch.compile(block))
+    compiled.backbone.blocks = blocks
+    compiled.save(tmp_path)
+    assert_same(hyenakit.load(tmp_path, device=DEVICE), model)
+
+
+def test_a_model_that_could_not_be_loaded_replaces_nothing(tmp_path):
+    model = small_model(["se"])
+    model.save(tmp_path)
+    before, mixer = contents(tmp_path), model.backbone.blocks[0].mixer
+    mixer.in_proj = nn.Sequential(mixer.in_proj)
+    with pytest.raises(ValueError, match=r"mixer\.in_proj\.0\.weight does not fit"):
+        model.save(tmp_path)
+    assert contents(tmp_path) == before
 
 
 def test_loading_in_another_dtype_keeps_the_pinned_parameters(tmp_path):
@@ -107,7 +139,7 @@ def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch, failing):
 
     monkeypatch.setattr(Path, "replace", replace_or_fail)
     if failing == "writing":
-        monkeypatch.setattr(saving, "save_model", write_half)
+        monkeypatch.setattr(saving, "save_file", write_half)
     with pytest.raises(OSError, match="disk failed"):
         small_model(["se"]).save(tmp_path)
     assert contents(tmp_path) == before

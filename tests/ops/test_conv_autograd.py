@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from tests.ops.convolutions import (
@@ -31,6 +32,27 @@ def test_backward_twice_gives_the_same_and_changes_nothing(op, backend):
     first, second = (gradients(inputs, outputs, cotangents, retain_graph=True) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close([*inputs.values(), *outputs, *cotangents], copies, rtol=0, atol=0)
+
+
+@first_dtype
+def test_gradients_accumulate_apart_in_a_single_channel(op, backend):
+    inputs = make(op, backend.dtype, channels=1)
+    outputs = run(op, backend, inputs)
+    cotangents = random_cotangents(outputs)
+    for _ in range(2):
+        torch.autograd.backward(outputs, cotangents, retain_graph=True)
+    halves = {name: x.grad / 2 for name, x in inputs.items()}
+    assert_matches(op, inputs, outputs, cotangents, halves)
+
+
+@triton_only
+def test_the_kernels_refuse_forward_mode_and_torch_func(op, backend):
+    inputs = make(op, backend.dtype)
+    message = "triton: refuses: has no forward-mode derivative"
+    with pytest.raises(ValueError, match=message):
+        torch.func.grad(lambda u: run(op, backend, inputs | {"u": u})[0].sum())(inputs["u"])
+    with forward_ad.dual_level(), pytest.raises(ValueError, match=message):
+        run(op, backend, inputs | {"u": forward_ad.make_dual(inputs["u"], inputs["u"])})
 
 
 TRAINED = {

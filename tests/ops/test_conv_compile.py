@@ -1,12 +1,14 @@
 """The convolutions under `torch.compile`, and the operators that it sees."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from hyenakit import ops
+from hyenakit import layers, ops
 from tests.ops.convolutions import (
     GPU,
     as_tuple,
@@ -14,13 +16,19 @@ from tests.ops.convolutions import (
     check,
     first_dtype,
     make,
+    randn,
     triton_only,
 )
+from tests.support import DEVICE
 
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
+
+
+def run_nothing(graph, _):
+    return lambda *args: [None] * len(graph.graph.output_node().args[0])
 
 
 def compile_counting(op, compiler):
@@ -43,16 +51,24 @@ def test_new_lengths_reuse_one_graph(op, backend):
 @triton_only
 def test_lengths_of_every_magnitude_share_a_graph(op, backend):
     """Graphs are traced here, and not run."""
-
-    def run_nothing(graph, _):
-        return lambda *args: [None] * len(graph.graph.output_node().args[0])
-
     counter = CompileCounterWithBackend(run_nothing)
     compiled = torch.compile(getattr(ops, op), fullgraph=True, backend=counter)
     for bits in range(7, 19):
         with torch.no_grad():
             compiled(**make(op, backend.dtype, 2, 2, 2**bits), backend=backend.name)
     assert counter.frame_count <= 2
+
+
+@triton_only
+@pytest.mark.parametrize("layer", [layers.H3, partial(layers.Hyena, max_length=1000)])
+def test_a_layer_serves_ragged_shapes_with_few_graphs(layer, backend):
+    counter = CompileCounterWithBackend(run_nothing)
+    layer = layer(4, backend=backend.name, dtype=backend.dtype, device=DEVICE)
+    compiled = torch.compile(layer, fullgraph=True, backend=counter)
+    for shape in [(2, 100), (3, 37), (2, 250), (5, 64), (2, 129), (3, 777), (2, 1000), (3, 128)]:
+        with torch.no_grad():
+            compiled(randn(*shape, 4, dtype=backend.dtype))
+    assert counter.frame_count <= 3  # The first shape, whole chunks and the rest.
 
 
 class OperatorCalls(TorchDispatchMode):

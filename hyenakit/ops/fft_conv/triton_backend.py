@@ -141,7 +141,8 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     wanted = [*needs[:3], any(needs[3:6]), any(needs[3:6]) and k_future is not None]
     packed = _backward(u, pre_gate, post_gate, grads[0], wanted, k, k_future, *kept, ctx.activation)
     *input_grads, grad_k, grad_future = unpack(packed, wanted)
-    grad_skip = grad_k[:, 0] if grad_k is not None and needs[5] else None
+    # A copy, or the two `.grad`s could share memory and accumulate into each other.
+    grad_skip = grad_k[:, 0].clone() if grad_k is not None and needs[5] else None
     return *input_grads, grad_k, grad_future, grad_skip, None, None, None
 
 

@@ -99,7 +99,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad
     *grads, weights = _backward(*ctx.saved_tensors, grad_y, list(needs[:3]))
-    grad_skip, grad_bias = weights[:, 0] if needs[4] else None, weights[:, -1] if needs[5] else None
+    # A copy, or the `.grad`s of k and skip could share memory and accumulate into each other.
+    grad_skip = weights[:, 0].clone() if needs[4] else None
+    grad_bias = weights[:, -1] if needs[5] else None
     return *unpack(grads, needs[:3]), weights[:, :-1], grad_skip, grad_bias
 
 

@@ -29,7 +29,7 @@ def refuses(
         return "takes at most 64 features and a width of 64"
     if features.requires_grad or decay.requires_grad:
         return "has no gradient for features or decay"
-    return triton_support.unavailable(features.device)
+    return triton_support.unavailable(features.device) or triton_support.transformed()
 
 
 def hyena_filter(

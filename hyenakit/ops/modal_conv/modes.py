@@ -12,10 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from hyenakit.ops.arithmetic import TURN, cos_sin
+from hyenakit.ops.modal_conv.reference import UNDERFLOW
 from hyenakit.ops.toeplitz import CHUNK
 
 LEVELS = tl.constexpr(4)
-_UNDERFLOW = tl.constexpr(-1e4)
+_UNDERFLOW = tl.constexpr(UNDERFLOW)
 
 
 class Tables(NamedTuple):

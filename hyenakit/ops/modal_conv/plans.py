@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import torch
 
+from hyenakit.ops.convolution import CHUNK
 from hyenakit.ops.launch import ceil_div
 
 MAX_STATE = 128
 STRETCHES = 8
-_TILE = 64 * 64
+ROWS = 64  # Chunks in a tile.
+_TILE = ROWS * CHUNK
 
 
 class Tiling(NamedTuple):

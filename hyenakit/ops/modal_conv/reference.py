@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyenakit.ops.convolution import gated, per_channel, plus_skip, toeplitz
+from hyenakit.ops.convolution import CHUNK, gated, per_channel, plus_skip, toeplitz
 
-CHUNK = 64
-_UNDERFLOW = -1e4  # Its exponential is zero, as that of -inf is, but its product with 0 is not NaN.
+UNDERFLOW = -1e4  # Its exponential is zero, as that of -inf is, but its product with 0 is not NaN.
 
 
 def modal_conv(
@@ -33,12 +32,12 @@ def modal_conv(
 
     whole = length // CHUNK
     chunks = F.pad(x, (0, -length % CHUNK)).unflatten(-1, (-1, CHUNK))
-    states = _scan(state, _absorb(chunks[:, :, :whole], powers), poles, CHUNK)
+    states = _scan(state, absorb(chunks[:, :, :whole], powers), poles, CHUNK)
     responses = residues[:, None] * powers
     y = torch.einsum("bcki,cij->bckj", chunks, toeplitz(responses[:, :-1].real.sum(-1)))
     y = y + _emit(states[:, :, : chunks.shape[2]], responses[:, 1:])
     y = plus_skip(y.flatten(2)[..., :length], x, skip)
-    state = advance(states[:, :, -1], x[..., whole * CHUNK :], powers)
+    state = _advance(states[:, :, -1], x[..., whole * CHUNK :], powers)
     return gated(y, post_gate).to(u.dtype), state
 
 
@@ -50,7 +49,7 @@ class Poles:
         if log_poles.device.type == "mps":  # Apple's GPUs have no float64.
             log_poles = log_poles.cpu()
         log_poles = log_poles.to(torch.promote_types(log_poles.dtype, torch.float64))
-        self.logs = log_poles.masked_fill(log_poles.real < _UNDERFLOW, _UNDERFLOW)
+        self.logs = log_poles.masked_fill(log_poles.real < UNDERFLOW, UNDERFLOW)
 
     def power(self, exponent: int | Tensor) -> Tensor:
         """(rows, modes), broadcast against a tensor of exponents."""
@@ -68,13 +67,13 @@ class Poles:
         return logs.exp().to(self.like.dtype).to(self.like.device)
 
 
-def advance(state: Tensor, x: Tensor, powers: Tensor) -> Tensor:
+def _advance(state: Tensor, x: Tensor, powers: Tensor) -> Tensor:
     """Move a (batch, channels, modes) state over at most a chunk of inputs."""
     decay = powers.narrow(1, x.shape[-1], 1)[:, 0]  # An index would recompile for each length.
-    return state * decay + _absorb(x[:, :, None], powers)[:, :, 0]
+    return state * decay + absorb(x[:, :, None], powers)[:, :, 0]
 
 
-def _absorb(chunks: Tensor, powers: Tensor) -> Tensor:
+def absorb(chunks: Tensor, powers: Tensor) -> Tensor:
     """What each of (batch, channels, chunks, positions) adds to the state at its own end."""
     falling = powers[:, : chunks.shape[-1]].flip(1)
     if not falling.is_complex():

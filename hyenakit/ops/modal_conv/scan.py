@@ -10,11 +10,11 @@ sample, and only then does `chain` cross threads.
 import triton
 import triton.language as tl
 
+from hyenakit.ops.modal_conv import plans
 from hyenakit.ops.modal_conv.modes import select, summed, times_plus
 
-STRETCHES = tl.constexpr(8)
-STRETCH = tl.constexpr(8)  # Chunks in one.
-ROWS = tl.constexpr(64)
+STRETCHES, ROWS = tl.constexpr(plans.STRETCHES), tl.constexpr(plans.ROWS)
+STRETCH = tl.constexpr(plans.ROWS // plans.STRETCHES)  # Chunks in one.
 
 
 @triton.jit

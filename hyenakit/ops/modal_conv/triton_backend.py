@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hyenakit.ops import triton_support
-from hyenakit.ops.convolution import gated, per_channel
+from hyenakit.ops.convolution import CHUNK, gated, per_channel
 from hyenakit.ops.modal_conv import reference
 from hyenakit.ops.modal_conv.plans import MAX_STATE, kept_size
 from hyenakit.ops.operators import (
@@ -45,10 +45,24 @@ def modal_conv(
         last = torch.view_as_complex(last.unflatten(-1, (-1, 2)))
     if length == 0:
         return y, last if state is None else state
-    if rest := length % reference.CHUNK:  # The kernel's state stops at the last whole chunk.
-        tail = gated(u[..., -rest:], None if pre_gate is None else pre_gate[..., -rest:])
-        last = reference.advance(last, tail, reference.Poles(log_poles, residues).powers())
+    if length % CHUNK:
+        last = _over_the_rest(last, u, pre_gate, reference.Poles(log_poles, residues))
     return y, last
+
+
+def _over_the_rest(
+    state: Tensor, u: Tensor, pre_gate: Tensor | None, poles: reference.Poles
+) -> Tensor:
+    """Move the kernel's state from the last whole chunk to the end of u.
+
+    Every tensor here has a whole chunk's size, so one compiled graph serves any remainder.
+    """
+    length = u.shape[-1]
+    rest, lags = length % CHUNK, torch.arange(CHUNK - 1, -1, -1, device=u.device)
+    positions = (length - 1 - lags).clamp(min=0)
+    x = gated(u[..., positions], None if pre_gate is None else pre_gate[..., positions])
+    added = reference.absorb(x.masked_fill(lags >= rest, 0)[:, :, None], poles.powers())
+    return state * poles.power(rest) + added[:, :, 0]
 
 
 def _as_reals(x: Tensor | None) -> Tensor | None:

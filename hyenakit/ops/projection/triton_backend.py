@@ -52,9 +52,9 @@ class _Projection(torch.autograd.Function):
 def _biased_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     from hyenakit.ops.projection.kernels import biased_product
 
-    out = _empty_product(x, weight, bias)
+    out = empty_aligned(x, len(weight), len(x))
     if out.numel() == 0:
-        return out
+        return _empty_product(x, weight, bias)
     tiling = _HOPPER if card(x.device).roomy else _SMALLER_CARDS
     (channels, width), tokens = weight.shape, len(x)
     launch(
@@ -68,9 +68,9 @@ def _biased_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         *(channels, tokens, width),
         **tiling.options(),
     )
-    return out
+    return out.contiguous()  # Padded rows would cost a compiled graph of their own.
 
 
 @_biased_product.register_fake
 def _empty_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return empty_aligned(x, weight.shape[0], x.shape[0])
+    return x.new_empty(weight.shape[0], x.shape[0])
