@@ -128,7 +128,7 @@ def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch, failing):
     small_model(["h3"]).save(tmp_path)
     before, replace = contents(tmp_path), Path.replace
 
-    def write_half(model, filename):
+    def write_half(tensors, filename, metadata):
         Path(filename).write_bytes(b"half")
         raise OSError("disk failed")
 
