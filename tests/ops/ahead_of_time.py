@@ -1,6 +1,6 @@
 """Compile the real launches of the ops for a card that is not there.
 
-`python -m tests.ops.ahead_of_time sm_89 fir_conv` prints a JSON line for each kernel that the
+`python -m tests.ops.ahead_of_time sm_89 largest` prints a JSON line for each kernel that the
 group's calls launch, forward and backward. TRITON_INTERPRET must be unset. Nothing runs.
 """
 
@@ -84,33 +84,47 @@ def linear(dtype):
     return ops.linear(x, weight, empty(CHANNELS, dtype=dtype), backend="triton")
 
 
-# Each group is one test for each card. A row is a `partial` that returns the outputs of an op.
-# Together they reach every tile in bfloat16 and the largest in float16, with every operand.
+# A row is a `partial` that returns the outputs of an op, given every operand.
+# These reach every kernel, with the tile that takes the most shared memory.
+LARGEST = [
+    partial(modal_conv, BF16, BATCH, 32, torch.complex64),
+    partial(fir_conv, BF16, 256),
+    partial(swiglu, BF16, "triton", 1280),
+    partial(swiglu, FP16, "cublas", 128),
+    partial(linear, BF16),
+    partial(projection, 512),
+    partial(hyena_filter, 512, 5, 64),
+]
+# And these reach every other tile in bfloat16, and the largest in float16.
+OTHERS = [
+    *(partial(fft_conv, BF16, bits) for bits in range(8, 23)),
+    *(partial(fft_conv, FP16, bits) for bits in (12, 13)),
+    partial(modal_conv, BF16, 1, 32, torch.complex64),
+    partial(modal_conv, BF16, BATCH, 64, torch.float32),
+    *(partial(fir_conv, BF16, taps) for taps in (16, 128)),
+    partial(fir_conv, FP16, 256),
+    partial(swiglu, BF16, "triton", 128),
+    partial(hyena_filter, 512, 64, 64),
+    *(partial(ones, op) for op in ("fft_conv", "modal_conv", "fir_conv")),
+]
+WIDE_STATES = [
+    partial(modal_conv, BF16, BATCH, 64, torch.complex64),
+    partial(modal_conv, FP16, BATCH, 64, torch.complex64),
+    partial(modal_conv, BF16, 1, 128, torch.float32),
+]
+# sm_80 takes sm_89's tiles, in more shared memory.
 GROUPS = {
-    "fft_conv_on_chip": [
-        *(partial(fft_conv, BF16, bits) for bits in range(8, 14)),
-        *(partial(fft_conv, FP16, bits) for bits in (12, 13)),
+    ("sm_80", "largest"): [*LARGEST[1:], WIDE_STATES[0], partial(fft_conv, BF16, 14)],
+    ("sm_89", "largest"): [*LARGEST, *(partial(fft_conv, BF16, bits) for bits in (12, 15))],
+    ("sm_90", "largest"): [
+        *LARGEST[1:],
+        WIDE_STATES[0],
+        *(partial(fft_conv, BF16, bits) for bits in (13, 17)),
+        partial(ones, "fir_conv"),
     ],
-    "fft_conv_in_passes": [partial(fft_conv, BF16, bits) for bits in range(14, 23)],
-    "modal_conv": [
-        partial(modal_conv, BF16, 1, 32, torch.complex64),
-        partial(modal_conv, BF16, BATCH, 64, torch.float32),
-        partial(modal_conv, BF16, 1, 128, torch.float32),
-        partial(modal_conv, BF16, BATCH, 64, torch.complex64),
-        partial(modal_conv, FP16, BATCH, 64, torch.complex64),
-    ],
-    "fir_conv": [
-        *(partial(fir_conv, BF16, taps) for taps in (16, 64, 128, 256)),
-        partial(fir_conv, FP16, 256),
-    ],
-    "sizes_of_one": [partial(ones, op) for op in ("fft_conv", "modal_conv", "fir_conv")],
-    "products": [
-        *(partial(swiglu, BF16, "triton", rows) for rows in (128, 1280)),
-        partial(swiglu, FP16, "cublas", 128),
-        partial(linear, BF16),
-        partial(projection, 512),
-        partial(hyena_filter, 512, 64, 64),
-    ],
+    ("sm_80", "others"): [LARGEST[0], *OTHERS, *WIDE_STATES[1:]],
+    ("sm_89", "others"): OTHERS,
+    ("sm_90", "others"): [LARGEST[0], *OTHERS, *WIDE_STATES[1:]],
 }
 
 
@@ -146,7 +160,7 @@ def compile_group(card, group):
         print(json.dumps(facts | {"call": label, "shared": metadata.shared}))
 
     triton.JITFunction.run = compile_only
-    for call in GROUPS[group]:
+    for call in GROUPS[card, group]:
         label = describe(call)
         outputs = call()
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)

@@ -1,10 +1,13 @@
 """What `modal_conv` alone has: its modes, its state, and its chunks and tiles."""
 
+import importlib
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hyenakit.ops.launch import Card
 from tests.ops.convolutions import (
     CHANNELS,
     SIGNALS,
@@ -175,3 +178,12 @@ def test_only_the_reference_takes_a_larger_state(backend, modes, real):
     with pytest.raises(ValueError, match="triton: refuses: takes at most 128 real or 64 complex"):
         run(OP, backend, inputs)
     check(OP, Backend("reference", backend.dtype), inputs)
+
+
+@triton_only
+def test_a_card_with_99_kb_leaves_wide_states_to_the_reference(backend, monkeypatch):
+    kernels = importlib.import_module("hyenakit.ops.modal_conv.triton_backend")
+    monkeypatch.setattr(kernels, "card", lambda device: Card(99 * 1024, processors=1))
+    check(OP, backend, make(OP, backend.dtype, modes=32))
+    with pytest.raises(ValueError, match="at most 64 real or 32 complex modes"):
+        run(OP, backend, make(OP, backend.dtype, modes=33))

@@ -12,7 +12,7 @@ from tests.support import DEVICE, ROOT
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="with a GPU, the other tests run the kernels on it")
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("group", ["largest", pytest.param("others", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("card", SHARED_MEMORY)
 def test_kernels_compile_and_fit(card, group):
     pytest.importorskip("triton")
@@ -21,6 +21,8 @@ def test_kernels_compile_and_fit(card, group):
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {kernel["call"] for kernel in kernels} == {describe(call) for call in GROUPS[group]}
+    assert {kernel["call"] for kernel in kernels} == {
+        describe(call) for call in GROUPS[card, group]
+    }
     assert {kernel["card"] for kernel in kernels} == {card}
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[card]] == []

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hyenakit.ops import triton_support
 from hyenakit.ops.convolution import CHUNK, gated, per_channel
+from hyenakit.ops.launch import card
 from hyenakit.ops.modal_conv import reference
 from hyenakit.ops.modal_conv.plans import MAX_STATE, kept_size
 from hyenakit.ops.operators import (
@@ -18,11 +19,18 @@ from hyenakit.ops.operators import (
     with_unit_stride,
 )
 
+_SHARED_MEMORY_FOR_MAX_STATE = 128 * 1024
+
 
 def refuses(u: Tensor, log_poles: Tensor, *_: Any, **__: Any) -> str | None:
-    if log_poles.shape[1] * (2 if log_poles.is_complex() else 1) > MAX_STATE:
+    reals = log_poles.shape[1] * (2 if log_poles.is_complex() else 1)
+    if reals > MAX_STATE:
         return "takes at most 128 real or 64 complex modes"
-    return triton_support.refusal(u)
+    if reason := triton_support.refusal(u):
+        return reason
+    if reals > MAX_STATE // 2 and card(u.device).shared_memory < _SHARED_MEMORY_FOR_MAX_STATE:
+        return "takes at most 64 real or 32 complex modes on a GPU with this little shared memory"
+    return None
 
 
 def modal_conv(
