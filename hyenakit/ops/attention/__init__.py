@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from hyenakit.ops.attention import reference, sdpa
+from hyenakit.ops.attention import reference, sdpa, triton_backend
 from hyenakit.ops.checks import check_optional, check_tensor
 from hyenakit.ops.dispatch import Arguments, Backend, Op
 from hyenakit.ops.precision import output_dtype
@@ -45,7 +45,7 @@ def attention(
             is the last. The rest may hold anything, even NaN.
         dropout: the probability of dropping each attention weight.
         scale: positive; by default 1 / sqrt(head_dim).
-        backend: "auto", "sdpa", "reference" or a registered name.
+        backend: "auto", "triton", "sdpa", "reference" or a registered name.
 
     Returns:
         (batch, queries, heads, value_dim), in the dtype of `q` or autocast's.
@@ -129,4 +129,10 @@ def _prepare_bias(bias: Tensor, q: Tensor, scores: tuple[int, ...]) -> Tensor:
     return bias.view(shape)
 
 
-_OP = Op(attention, _prepare, sdpa=Backend(sdpa.attention), reference=Backend(reference.attention))
+_OP = Op(
+    attention,
+    _prepare,
+    triton=Backend(triton_backend.attention, triton_backend.refuses, triton_backend.slower),
+    sdpa=Backend(sdpa.attention),
+    reference=Backend(reference.attention),
+)

@@ -15,6 +15,7 @@ from hyenakit.ops.precision import working_dtype
 
 BLOCK = 256
 PADDING = -1
+_MASK_ALIGNMENT = 16  # On CUDA, SDPA makes a padded copy of a mask whose rows are ragged.
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """Attention of q, k and v under an additive (batch, heads, queries, keys) mask that broadcasts."""
@@ -69,7 +70,8 @@ def attend_in_blocks(
         first, last = rows.start + keys - queries, rows.stop - 1 + keys - queries
         start = 0 if window is None or key_lengths is not None else first - window + 1
         stop = last + 1 if causal else keys if window is None else last + window
-        return slice(max(start, 0), max(stop, 1))
+        start, stop = max(start, 0), max(stop, 1)
+        return slice(start - start % _MASK_ALIGNMENT, stop + -stop % _MASK_ALIGNMENT)
 
     if queries <= BLOCK:
         rows = slice(0, queries)

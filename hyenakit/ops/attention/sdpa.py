@@ -22,19 +22,25 @@ ALIGNMENT = 8  # CUDA's fused kernels load this many elements at once.
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool, dropout: float, scale: float, **masking: Any
 ) -> Tensor:
-    queries, keys, bias = q.shape[1], k.shape[1], masking.get("bias")
+    bias = masking.get("bias")
     if q.numel() == 0 or v.numel() == 0 or _only_bias_trains(bias, q, k, v):
         return reference.attention(q, k, v, causal=causal, dropout=dropout, scale=scale, **masking)
 
     kernel = partial(_sdpa, dropout=dropout, scale=scale)
-    if not masking and _is_fused(q, v, dropout):
-        if not causal or queries == 1:
-            return kernel(q, k, v)
-        if queries == keys:  # Otherwise SDPA would align the first query with the first key.
-            return kernel(q, k, v, causal=True)
+    if takes_whole(q, k, v, causal=causal, dropout=dropout, scale=scale, **masking):
+        return kernel(q, k, v, causal=True) if causal and q.shape[1] > 1 else kernel(q, k, v)
     # The mask must have the dtype of q, and rounding a float32 bias would move the scores.
     dtype = q.dtype if bias is None else torch.promote_types(q.dtype, bias.dtype)
     return attend_in_blocks(kernel, q.to(dtype), k, v, causal=causal, **masking).to(q.dtype)
+
+
+def takes_whole(
+    q: Tensor, k: Tensor, v: Tensor, *, causal: bool, dropout: float, scale: float, **masking: Any
+) -> bool:
+    """Whether a fused kernel of SDPA can run this call with no mask, and so in one piece."""
+    # SDPA's own causal mask aligns the first query with the first key, and ours the last.
+    aligned = not causal or q.shape[1] == 1 or q.shape[1] == k.shape[1]
+    return not masking and aligned and _is_fused(q, v, dropout)
 
 
 def _sdpa(

@@ -1,0 +1,141 @@
+"""The tiles of attention's kernels, from static tables, and where SDPA is the faster choice."""
+
+from typing import Any, NamedTuple, TypeVar
+
+from hyenakit.ops.launch import Card, ceil_div
+
+MAX_WIDTH = 256
+ROW_ALIGNMENT = 16  # Walks start on a multiple of this, so that a bias and statistics load wide.
+SHORT = 256
+
+_NARROWEST_PART = 16  # What tensor cores take.
+_MOST_DECODED = 128
+_FEWEST_KEYS_A_SHARE = 256
+_PROGRAMS_PER_PROCESSOR = 4
+
+Entry = TypeVar("Entry")
+
+
+class Plan(NamedTuple):
+    """A program holds `rows` queries or keys, and walks along the other kind `step` at a time."""
+
+    rows: int
+    step: int
+    warps: int
+    stages: int
+    tma: bool = False
+    registers: int | None = None  # A cap, where it lets one more program share a processor.
+
+    def options(self) -> dict[str, Any]:
+        tuning = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+        return {"ROWS": self.rows, "STEP": self.step, **tuning}
+
+
+class Plans(NamedTuple):
+    forward: Plan
+    by_queries: Plan
+    by_keys: Plan
+
+
+# Each table is keyed by the widest head that a row serves.
+_HOPPER = {
+    32: Plans(Plan(64, 64, 4, 3), Plan(64, 64, 4, 3), Plan(64, 64, 4, 3)),
+    64: Plans(Plan(128, 64, 8, 3, True), Plan(128, 64, 8, 3, True), Plan(64, 64, 4, 3, True)),
+    96: Plans(Plan(128, 64, 8, 3, True), Plan(128, 64, 8, 3, True), Plan(64, 64, 4, 2, True)),
+    128: Plans(Plan(128, 128, 8, 3, True), Plan(128, 64, 8, 3, True), Plan(64, 64, 4, 2, True)),
+    256: Plans(Plan(128, 64, 8, 2, True), Plan(128, 32, 8, 2, True), Plan(64, 32, 8, 2, True)),
+}
+_HOPPER_SHORT = {
+    64: Plans(Plan(64, 64, 4, 2), Plan(64, 64, 4, 2), Plan(64, 64, 4, 2)),
+    128: Plans(Plan(64, 32, 4, 3), Plan(64, 32, 4, 3), Plan(64, 32, 4, 3)),
+    256: Plans(Plan(64, 32, 4, 2), Plan(64, 32, 4, 2), Plan(64, 32, 8, 2)),
+}
+# Backward in one pass: the first plan whose rows hold the whole sequence, if there is one.
+_HOPPER_ONE_PASS = {
+    64: (Plan(128, 64, 8, 2), Plan(256, 64, 8, 2)),
+    128: (Plan(128, 64, 8, 2),),
+    256: (),
+}
+# These fit in 99 KB beside a float32 bias. Hopper takes them too for a bias or dropout, whose
+# registers its larger tiles cannot spare.
+_COMPACT = {
+    64: Plans(Plan(64, 64, 4, 2), Plan(64, 32, 4, 2), Plan(64, 32, 4, 2)),
+    128: Plans(Plan(64, 32, 4, 2), Plan(64, 32, 4, 2), Plan(64, 16, 4, 2)),
+    256: Plans(Plan(64, 16, 4, 2), Plan(32, 16, 4, 2), Plan(32, 16, 4, 2)),
+}
+_BY_BIAS = {128: Plan(64, 32, 4, 1), 256: Plan(32, 32, 4, 1)}
+# For at most 16 rows, and for more.
+_DECODING = {
+    128: (Plan(16, 64, 4, 3), Plan(64, 32, 4, 3)),
+    256: (Plan(16, 32, 4, 3), Plan(32, 32, 4, 2)),
+}
+
+# On Hopper, the most keys at which these kernels train faster than SDPA's unmasked ones.
+_LONGEST_WIN = {32: None, 64: 512, 96: 256, 128: 128, 256: 0}
+
+
+class Problem(NamedTuple):
+    """What the choice of tiles depends on."""
+
+    card: Card
+    queries: int
+    keys: int
+    group: int  # Query heads to a key head.
+    width: int  # The wider of head_dim and value_dim.
+    plain: bool  # No bias and no dropout.
+
+
+def part_width(width: int, part: int) -> int:
+    """The columns of the first or second part of a tile, which may have no second: 0."""
+    whole = max(1 << (width - 1).bit_length(), _NARROWEST_PART)
+    rest = max(1 << (width - whole // 2 - 1).bit_length(), _NARROWEST_PART)
+    return (whole // 2, rest)[part] if rest < whole // 2 else (whole, 0)[part]
+
+
+def choose(problem: Problem) -> Plans:
+    if not (problem.card.roomy and problem.plain):
+        return _look_up(_COMPACT, problem.width)
+    short = min(problem.queries, problem.keys) <= SHORT
+    return _look_up(_HOPPER_SHORT if short else _HOPPER, problem.width)
+
+
+def one_pass(problem: Problem) -> Plan | None:
+    """The plan with which `by_queries` gives all three gradients, if there is one."""
+    if not (problem.card.roomy and problem.plain and problem.group == 1 and problem.queries):
+        return None
+    plans, length = _look_up(_HOPPER_ONE_PASS, problem.width), max(problem.queries, problem.keys)
+    return next((plan for plan in plans if length <= plan.rows), None)
+
+
+def by_bias(problem: Problem) -> Plan:
+    return _look_up(_BY_BIAS, problem.width)
+
+
+def decoding(problem: Problem) -> Plan | None:
+    """The plan that shares out the keys, if they far outnumber the queries."""
+    queries, keys = problem.queries, problem.keys
+    if queries > _MOST_DECODED or keys < max(16 * queries, _FEWEST_KEYS_A_SHARE):
+        return None
+    few, many = _look_up(_DECODING, problem.width)
+    return few if queries * problem.group <= few.rows else many
+
+
+def key_shares(problem: Problem, programs: int) -> int:
+    return shares(problem.card, programs, most=problem.keys // _FEWEST_KEYS_A_SHARE)
+
+
+def shares(card: Card, programs: int, most: int) -> int:
+    """Into how many shares to cut the work of each of `programs`, to fill the card."""
+    return max(1, min(ceil_div(card.processors * _PROGRAMS_PER_PROCESSOR, max(programs, 1)), most))
+
+
+def beats_fused_sdpa(keys: int, width: int) -> bool:
+    longest = _look_up(_LONGEST_WIN, width)
+    return longest is None or keys <= longest
+
+
+def _look_up(table: dict[int, Entry], width: int) -> Entry:
+    for widest, entry in table.items():
+        if width <= widest:
+            return entry
+    raise ValueError(f"width must be at most {MAX_WIDTH}, got {width}")
