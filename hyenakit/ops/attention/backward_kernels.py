@@ -25,8 +25,8 @@ from hyenakit.ops.attention.visibility import Limits, Sight, Sizes
 
 @triton.jit
 def _recompute(
-    products: tl.tensor,
-    grad_weights: tl.tensor,
+    scorers: tl.tuple,
+    mixers: tl.tuple,
     saved: tl.tuple,
     cells: tl.tuple,
     start: tl.tensor,
@@ -34,10 +34,16 @@ def _recompute(
     scoring: Scoring,
     sizes: Sizes,
 ) -> tl.tuple:
-    """A tile's weights after dropout, not yet boosted, and the gradient of its scores."""
+    """A tile's weights after dropout, not yet boosted, and the gradient of its scores.
+
+    `scorers` is (q, k) and `mixers` is (grad_out, v), or both are swapped for the transpose.
+    """
     peak, log_sum, delta = saved
+    products = tiles.pair_products(scorers[0], scorers[1])
     scores, factor = softmax.biased(products, cells, scoring, sizes)
-    weights = tl.exp2(visibility.hide(scores, start, sight) * factor - peak - log_sum)
+    scores = visibility.hide(scores, start, sight)
+    grad_weights = tiles.pair_products(mixers[0], mixers[1])
+    weights = tl.exp2(scores * factor - peak - log_sum)
     survivors = weights
     if scoring.seed is not None:
         kept = softmax.kept(cells, scoring, sizes)
@@ -49,7 +55,7 @@ def _recompute(
 @triton.jit
 def _saved(statistics: Statistics, slots: tl.tuple) -> tl.tuple:
     peak, log_sum = softmax.restore(statistics, slots)
-    return peak, log_sum, tl.load(statistics.deltas + slots[0], mask=slots[1], other=0.0)
+    return peak, log_sum, softmax.read(statistics.deltas, slots)
 
 
 @triton.jit(do_not_specialize=Sizes._fields)
@@ -87,11 +93,11 @@ def by_queries(
     block = visibility.block(own_start, queries, ROWS)
     sight = visibility.of_queries(block, limits, sizes, sample, end)
 
-    slots = softmax.slots(sample, head, block[0], sizes)
+    slots = softmax.slots(own, heads, ROWS)
     peak, log_sum = softmax.restore(statistics, slots)
     q_tile, grad_tile = tiles.load(q, own, ROWS, DIM), tiles.load(grad_out, own, ROWS, VALUE_DIM)
     delta = tiles.row_products(tiles.load(out, own, ROWS, VALUE_DIM), grad_tile)
-    tl.store(statistics.deltas + slots[0], delta, mask=slots[1])
+    softmax.write(statistics.deltas, slots, delta)
     saved = peak[:, None], log_sum[:, None], delta[:, None]
 
     first, stop = sight.start, sight.stop
@@ -103,19 +109,17 @@ def by_queries(
         cells = sample, head, block[0][:, None], start + tl.arange(0, STEP)[None, :]
         k_tile = tiles.stream(k, k_descriptor, place, STEP, DIM)
         v_tile = tiles.stream(v, v_descriptor, place, STEP, VALUE_DIM)
-        products = tiles.pair_products(q_tile, k_tile)
-        grad_weights = tiles.pair_products(grad_tile, v_tile)
         weights, grad_scores = _recompute(
-            products, grad_weights, saved, cells, start, sight, scoring, sizes
+            (q_tile, k_tile), (grad_tile, v_tile), saved, cells, start, sight, scoring, sizes
         )
         grad_scores = grad_scores.to(dtype)
+        q_sum = tiles.add_weighted(q_sum, grad_scores, k_tile)
         if grad_k is not None:
             place = sample, head, start, keys
             v_sum = tiles.add_weighted(tiles.zeros(STEP, VALUE_DIM), weights.to(dtype).T, grad_tile)
             tiles.store(grad_v, place, tiles.scaled(v_sum, softmax.boost(scoring)), VALUE_DIM)
             k_sum = tiles.add_weighted(tiles.zeros(STEP, DIM), grad_scores.T, q_tile)
             tiles.store(grad_k, place, tiles.scaled(k_sum, scoring.scale), DIM)
-        q_sum = tiles.add_weighted(q_sum, grad_scores, k_tile)
     tiles.store(grad_q, own, tiles.scaled(q_sum, scoring.scale), DIM)
 
 
@@ -161,12 +165,10 @@ def by_keys(
             cells = sample, head, query[None, :], block[0][:, None]
             q_tile = tiles.stream(q, q_descriptor, place, STEP, DIM)
             grad_tile = tiles.stream(grad_out, grad_out_descriptor, place, STEP, VALUE_DIM)
-            peak, log_sum, delta = _saved(statistics, softmax.slots(sample, head, query, sizes))
+            peak, log_sum, delta = _saved(statistics, softmax.slots(place, heads, STEP))
             saved = peak[None, :], log_sum[None, :], delta[None, :]
-            products = tiles.pair_products(k_tile, q_tile)
-            grad_weights = tiles.pair_products(v_tile, grad_tile)
             weights, grad_scores = _recompute(
-                products, grad_weights, saved, cells, start, sight, scoring, sizes
+                (k_tile, q_tile), (v_tile, grad_tile), saved, cells, start, sight, scoring, sizes
             )
             v_sum = tiles.add_weighted(v_sum, weights.to(dtype), grad_tile)
             k_sum = tiles.add_weighted(k_sum, grad_scores.to(dtype), q_tile)
@@ -230,14 +232,13 @@ def by_bias(
         if (start < sight.stop) & (start + STEP > sight.start):
             rows, columns = (sample, head, first, queries), (sample, head // GROUP, start, end)
             q_tile, k_tile = tiles.load(q, rows, ROWS, DIM), tiles.load(k, columns, STEP, DIM)
-            products = tiles.pair_products(q_tile, k_tile)
             grad_tile = tiles.load(grad_out, rows, ROWS, VALUE_DIM)
-            grad_weights = tiles.pair_products(grad_tile, tiles.load(v, columns, STEP, VALUE_DIM))
-            query = block[0][:, None]
-            saved = _saved(statistics, softmax.slots(sample, head, query, sizes))
-            cells = sample, head, query, key
+            v_tile = tiles.load(v, columns, STEP, VALUE_DIM)
+            peak, log_sum, delta = _saved(statistics, softmax.slots(rows, heads, ROWS))
+            saved = peak[:, None], log_sum[:, None], delta[:, None]
+            cells = sample, head, block[0][:, None], key
             total += _recompute(
-                products, grad_weights, saved, cells, start, sight, scoring, sizes
+                (q_tile, k_tile), (grad_tile, v_tile), saved, cells, start, sight, scoring, sizes
             )[1]
 
     grad_bias += plane.to(tl.int64) * bias_rows * scoring.keys + key

@@ -113,7 +113,7 @@ def forward(
         STEP, DIM, VALUE_DIM,
     )  # fmt: skip
 
-    slots = softmax.slots(sample, head, query, sizes)
+    slots = softmax.slots(place, heads, ROWS)
     softmax.save(statistics, slots, peak, tl.where(query < queries, total, 0.0))
     tiles.store(out, place, tiles.scaled(mixed, softmax.norm(total, scoring)[:, None]), VALUE_DIM)
 
@@ -164,7 +164,7 @@ def partial_sums(
     tiles.scatter((partials.mixed + index[:, None] * VALUE_DIM, real[:, None]), mixed, VALUE_DIM)
 
 
-@triton.jit(do_not_specialize=[*Sizes._fields, "shares"])
+@triton.jit(do_not_specialize=["heads", "queries", "shares"])
 def merge(
     partials: Partials,
     out: Heads,
@@ -172,14 +172,10 @@ def merge(
     scoring: Scoring,
     heads: int,
     queries: int,
-    keys: int,
-    behind: int,
-    ahead: int,
     shares: int,
     VALUE_DIM: tl.constexpr,
 ) -> None:
     """One program for each query of each head."""
-    sizes = Sizes(heads, queries, keys, behind, ahead)
     sample, head, query, _ = tiles.own_place(heads, queries, 1)
     columns = tl.arange(0, triton.next_power_of_2(VALUE_DIM))
     peak, total = tl.full((), LOWEST, tl.float32), tl.zeros((), tl.float32)
@@ -198,10 +194,9 @@ def merge(
         mixed = mixed * fade + tl.sum(weights[:, None] * parts, 0)
 
     # The last query also fills the spare slots after it.
-    after = query + tl.arange(0, ALIGNMENT)
-    index, inside = softmax.slots(sample, head, after, sizes)
-    slots = index, inside & ((after == query) | (query == queries - 1))
-    softmax.save(statistics, slots, peak, tl.where(after == query, total, 0.0))
+    first, after, _ = softmax.slots((sample, head, query, queries), heads, ALIGNMENT)
+    owned = tl.where(query == queries - 1, -(query % ALIGNMENT) + ALIGNMENT, 1)
+    softmax.save(statistics, (first, after, after < owned), peak, tl.where(after == 0, total, 0.0))
     mixed *= softmax.norm(total, scoring)
     address = tiles.row_address(out, sample, head, query) + columns
     tl.store(address, mixed.to(out.data.dtype.element_ty), mask=columns < VALUE_DIM)

@@ -79,7 +79,7 @@ class Call:
         rows, empty = batch * heads * queries, statistics.log_sums.new_empty
         partials = Partials(*(empty(rows, shares, width) for width in (1, 1, value_dim)))
         self._launch(forward_kernels.partial_sums, programs * shares, plan, partials, shares=shares)
-        arguments = partials, out, statistics, self.scoring, *self.sizes, shares, value_dim
+        arguments = partials, out, statistics, self.scoring, heads, queries, shares, value_dim
         launch(forward_kernels.merge, rows, self.device, *arguments, num_warps=2)
 
     def _by_queries(self, plan: Plan, statistics: Statistics, *tensors: Heads | None) -> None:

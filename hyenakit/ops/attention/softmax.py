@@ -93,10 +93,12 @@ def boost(scoring: Scoring) -> tl.tensor:
 
 
 @triton.jit
-def slots(sample: tl.tensor, head: tl.tensor, query: tl.tensor, sizes: Sizes) -> tl.tuple:
-    """Where some queries' statistics are, and which of them have any."""
-    padded = tl.cdiv(sizes.queries, ALIGNMENT) * ALIGNMENT
-    return (sample * sizes.heads + head).to(tl.int64) * padded + query, query < padded
+def slots(place: tl.tuple, heads: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """Where a block of queries has its statistics: a start, offsets, and which of them exist."""
+    sample, head, start, queries = place
+    padded, offsets = tl.cdiv(queries, ALIGNMENT) * ALIGNMENT, tl.arange(0, ROWS)
+    first = (sample * heads + head).to(tl.int64) * padded + start
+    return first, offsets, offsets // ALIGNMENT * ALIGNMENT < padded - start
 
 
 @triton.jit
@@ -106,24 +108,29 @@ def norm(total: tl.tensor, scoring: Scoring) -> tl.tensor:
 
 
 @triton.jit
+def read(statistic: tl.tensor, slots: tl.tuple) -> tl.tensor:
+    return tl.load(statistic + slots[0] + slots[1], mask=slots[2], other=0.0)
+
+
+@triton.jit
+def write(statistic: tl.tensor, slots: tl.tuple, values: tl.tensor) -> None:
+    tl.store(statistic + slots[0] + slots[1], values, mask=slots[2])
+
+
+@triton.jit
 def save(statistics: Statistics, slots: tl.tuple, peak: tl.tensor, total: tl.tensor) -> None:
-    index, inside = slots
     blind = total == 0
     log_sum = tl.log2(tl.where(blind, 1.0, total))
     if statistics.peaks is None:
         log_sum += peak
     else:
-        tl.store(statistics.peaks + index, tl.where(blind, 0.0, peak), mask=inside)
-    tl.store(statistics.log_sums + index, tl.where(blind, float("inf"), log_sum), mask=inside)
+        write(statistics.peaks, slots, tl.where(blind, 0.0, peak))
+    write(statistics.log_sums, slots, tl.where(blind, float("inf"), log_sum))
 
 
 @triton.jit
 def restore(statistics: Statistics, slots: tl.tuple) -> tl.tuple:
     """The peaks and log-sums of some queries. Those without a slot read as zero."""
-    index, inside = slots
-    log_sum = tl.load(statistics.log_sums + index, mask=inside, other=0.0)
-    if statistics.peaks is None:
-        peak = tl.zeros_like(log_sum)
-    else:
-        peak = tl.load(statistics.peaks + index, mask=inside, other=0.0)
+    log_sum = read(statistics.log_sums, slots)
+    peak = tl.zeros_like(log_sum) if statistics.peaks is None else read(statistics.peaks, slots)
     return peak, log_sum

@@ -116,10 +116,13 @@ def _sight(
 def hide(scores: tl.tensor, start: tl.tensor, sight: Sight) -> tl.tensor:
     """Put -inf where a row does not see a column. The columns are those from `start` on.
 
-    A branch, rather than loops of their own for the edges, keeps one pipeline of loads going.
+    Branches, rather than loops of their own for the edges, keep one pipeline of loads going.
     """
-    if (start < sight.shared_start) | (start + scores.shape[1] > sight.shared_stop):
-        columns = tl.arange(0, scores.shape[1])[None, :]
-        starts, stops = (sight.starts - start)[:, None], (sight.stops - start)[:, None]
-        scores = tl.where((columns >= starts) & (columns < stops), scores, float("-inf"))
+    # Of a product's columns, only bits 1 and 2 depend on the thread. The rest need no registers.
+    columns = tl.arange(0, scores.shape[1])[None, :]
+    constant, of_thread = columns - (columns & 6), (columns & 6) + start
+    if start < sight.shared_start:
+        scores = tl.where(constant >= sight.starts[:, None] - of_thread, scores, float("-inf"))
+    if start + scores.shape[1] > sight.shared_stop:
+        scores = tl.where(constant < sight.stops[:, None] - of_thread, scores, float("-inf"))
     return scores
