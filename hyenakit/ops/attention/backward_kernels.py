@@ -83,6 +83,7 @@ def by_queries(
     VALUE_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    HOLD: tl.constexpr = False,
 ) -> None:
     """Fill grad_q and the deltas; and grad_k and grad_v, if they are given."""
     dtype: tl.constexpr = q.data.dtype.element_ty
@@ -99,6 +100,7 @@ def by_queries(
     delta = tiles.row_products(tiles.load(out, own, ROWS, VALUE_DIM), grad_tile)
     softmax.write(statistics.deltas, slots, delta)
     saved = peak[:, None], log_sum[:, None], delta[:, None]
+    q_tile, grad_tile = tiles.hold(q_tile, HOLD), tiles.hold(grad_tile, HOLD)
 
     first, stop = sight.start, sight.stop
     if grad_k is not None:  # The keys that nothing sees need their zeros.
@@ -146,6 +148,7 @@ def by_keys(
     VALUE_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    HOLD: tl.constexpr = False,
 ) -> None:
     """Fill grad_k and grad_v."""
     dtype: tl.constexpr = q.data.dtype.element_ty
@@ -155,6 +158,7 @@ def by_keys(
     end = visibility.filled(limits, sizes, sample)
     block, real = visibility.block(own_start, end, ROWS), (sample, kv_head, own_start, end)
     k_tile, v_tile = tiles.load(k, real, ROWS, DIM), tiles.load(v, real, ROWS, VALUE_DIM)
+    k_tile, v_tile = tiles.hold(k_tile, HOLD), tiles.hold(v_tile, HOLD)
     sight = visibility.of_keys(block, limits, sizes, sample, end)
 
     k_sum, v_sum = tiles.zeros(ROWS, DIM), tiles.zeros(ROWS, VALUE_DIM)

@@ -98,11 +98,12 @@ def forward(
     VALUE_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    HOLD: tl.constexpr = False,
 ) -> None:
     sizes = Sizes(heads, queries, keys, behind, ahead)
     place = tiles.own_place(heads, queries, ROWS, LAST_FIRST=True)
     sample, head, start, _ = place
-    q_tile = tiles.load(q, place, ROWS, DIM)
+    q_tile = tiles.hold(tiles.load(q, place, ROWS, DIM), HOLD)
     end, block = visibility.filled(limits, sizes, sample), visibility.block(start, queries, ROWS)
     sight = visibility.of_queries(block, limits, sizes, sample, end)
 

@@ -23,12 +23,13 @@ class Plan(NamedTuple):
     step: int
     warps: int
     stages: int
-    tma: bool = False
+    tma: bool = False  # Whether Hopper's copy engine loads each step.
+    hold: bool = False  # Whether the rows stay in registers, rather than in shared memory.
     registers: int | None = None  # A cap, where it lets one more program share a processor.
 
     def options(self) -> dict[str, Any]:
         tuning = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
-        return {"ROWS": self.rows, "STEP": self.step, **tuning}
+        return {"ROWS": self.rows, "STEP": self.step, **tuning} | ({"HOLD": True} if self.hold else {})
 
 
 class Plans(NamedTuple):

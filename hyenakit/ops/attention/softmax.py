@@ -28,7 +28,9 @@ class Scoring(NamedTuple):
     head_stride: int = 0
     query_stride: int = 0
     key_stride: int = 0
-    keys: int = 0  # In a tuple Triton notes a multiple of 16, and then loads the bias 16 bytes wide.
+    keys: int = (
+        0  # In a tuple Triton notes a multiple of 16, and then loads the bias 16 bytes wide.
+    )
     hidden: float = 0.0  # A bias this low hides its key.
 
 

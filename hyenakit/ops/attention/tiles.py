@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.arithmetic import rounded
+from hyenakit.ops.arithmetic import pinned, rounded
 from hyenakit.ops.attention import plans
 
 _part_width = triton.constexpr_function(plans.part_width)
@@ -34,12 +34,13 @@ def own_place(
 ) -> tl.tuple:
     """This program's block of rows. Those of one head run together, and share its data in L2.
 
-    Under a causal mask the last queries have the most work, so they should start first.
+    Under a causal mask the last queries and the first keys have the most work, so they should
+    start first. Opposite orders also let a kernel begin with what the one before it left in L2.
     """
-    blocks = tl.cdiv(length, ROWS)
-    lane, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    program, blocks = tl.program_id(0), tl.cdiv(length, ROWS)
     if LAST_FIRST:
-        block = blocks - 1 - block
+        program = tl.num_programs(0) - 1 - program
+    lane, block = program // blocks, program % blocks
     return lane // heads, lane % heads, block * ROWS, length
 
 
@@ -90,6 +91,15 @@ def scatter(rows: tl.tuple, tile: tl.tuple, WIDTH: tl.constexpr) -> None:
 @triton.jit
 def load(x: Heads, place: tl.tuple, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     return gather(_rows(x, place, ROWS), WIDTH)
+
+
+@triton.jit
+def hold(tile: tl.tuple, IN_REGISTERS: tl.constexpr) -> tl.tuple:
+    """A left operand for a whole loop. Hopper otherwise rereads it from shared memory each step."""
+    parts = ()
+    for n in tl.static_range(len(tile)):
+        parts += (pinned(tile[n]) if IN_REGISTERS else tile[n],)
+    return parts
 
 
 @triton.jit

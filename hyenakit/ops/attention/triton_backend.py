@@ -18,7 +18,9 @@ _TENSORS = 8  # The operators' arguments start with this many tensors.
 def refuses(q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None = None, **_: Any) -> str | None:
     if (reason := triton_support.refusal(q)) is not None:
         return reason
-    if any(width % 8 != 0 or not 0 < width <= plans.MAX_WIDTH for width in (q.shape[3], v.shape[3])):
+    if any(
+        width % 8 != 0 or not 0 < width <= plans.MAX_WIDTH for width in (q.shape[3], v.shape[3])
+    ):
         return "needs a head_dim and a value_dim from 8 to 256, in steps of 8"
     if bias is not None and bias.dtype not in _BIAS_DTYPES:
         return "needs a boolean, bfloat16, float16 or float32 bias"
