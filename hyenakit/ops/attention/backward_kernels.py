@@ -20,42 +20,19 @@ from hyenakit.ops.arithmetic import rounded
 from hyenakit.ops.attention import softmax, tiles, visibility
 from hyenakit.ops.attention.softmax import Scoring, Statistics
 from hyenakit.ops.attention.tiles import Heads
-from hyenakit.ops.attention.visibility import Limits, Sight, Sizes
+from hyenakit.ops.attention.visibility import Limits, Sizes
 
 
 @triton.jit
-def _recompute(
-    scorers: tl.tuple,
-    mixers: tl.tuple,
-    saved: tl.tuple,
-    cells: tl.tuple,
-    start: tl.tensor,
-    sight: Sight,
-    scoring: Scoring,
-    sizes: Sizes,
+def _through_dropout(
+    weights: tl.tensor, grad_survivors: tl.tensor, cells: tl.tuple, scoring: Scoring, sizes: Sizes
 ) -> tl.tuple:
-    """A tile's weights after dropout, not yet boosted, and the gradient of its scores.
-
-    `scorers` is (q, k) and `mixers` is (grad_out, v), or both are swapped for the transpose.
-    """
-    peak, log_sum, delta = saved
-    products = tiles.pair_products(scorers[0], scorers[1])
-    scores, factor = softmax.biased(products, cells, scoring, sizes)
-    scores = visibility.hide(scores, start, sight)
-    grad_weights = tiles.pair_products(mixers[0], mixers[1])
-    weights = tl.exp2(scores * factor - peak - log_sum)
-    survivors = weights
+    """The weights that survive, not yet boosted, and the gradient of those before dropout."""
     if scoring.seed is not None:
         kept = softmax.kept(cells, scoring, sizes)
-        survivors = tl.where(kept, weights, 0.0)
-        grad_weights = tl.where(kept, grad_weights * softmax.boost(scoring), 0.0)
-    return survivors, weights * (grad_weights - delta)
-
-
-@triton.jit
-def _saved(statistics: Statistics, slots: tl.tuple) -> tl.tuple:
-    peak, log_sum = softmax.restore(statistics, slots)
-    return peak, log_sum, softmax.read(statistics.deltas, slots)
+        weights = tl.where(kept, weights, 0.0)
+        grad_survivors = tl.where(kept, grad_survivors * softmax.boost(scoring), 0.0)
+    return weights, grad_survivors
 
 
 @triton.jit(do_not_specialize=Sizes._fields)
@@ -83,7 +60,6 @@ def by_queries(
     VALUE_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
-    HOLD: tl.constexpr = False,
 ) -> None:
     """Fill grad_q and the deltas; and grad_k and grad_v, if they are given."""
     dtype: tl.constexpr = q.data.dtype.element_ty
@@ -99,8 +75,6 @@ def by_queries(
     q_tile, grad_tile = tiles.load(q, own, ROWS, DIM), tiles.load(grad_out, own, ROWS, VALUE_DIM)
     delta = tiles.row_products(tiles.load(out, own, ROWS, VALUE_DIM), grad_tile)
     softmax.write(statistics.deltas, slots, delta)
-    saved = peak[:, None], log_sum[:, None], delta[:, None]
-    q_tile, grad_tile = tiles.hold(q_tile, HOLD), tiles.hold(grad_tile, HOLD)
 
     first, stop = sight.start, sight.stop
     if grad_k is not None:  # The keys that nothing sees need their zeros.
@@ -111,14 +85,16 @@ def by_queries(
         cells = sample, head, block[0][:, None], start + tl.arange(0, STEP)[None, :]
         k_tile = tiles.stream(k, k_descriptor, place, STEP, DIM)
         v_tile = tiles.stream(v, v_descriptor, place, STEP, VALUE_DIM)
-        weights, grad_scores = _recompute(
-            (q_tile, k_tile), (grad_tile, v_tile), saved, cells, start, sight, scoring, sizes
-        )
-        grad_scores = grad_scores.to(dtype)
+        scores = softmax.scores(q_tile, k_tile, cells, start, sight, scoring, sizes)
+        grad_weights = tiles.pair_products(grad_tile, v_tile)
+        weights = softmax.weights(scores, peak[:, None], log_sum[:, None])
+        survivors, grad_weights = _through_dropout(weights, grad_weights, cells, scoring, sizes)
+        grad_scores = (weights * (grad_weights - delta[:, None])).to(dtype)
         q_sum = tiles.add_weighted(q_sum, grad_scores, k_tile)
         if grad_k is not None:
             place = sample, head, start, keys
-            v_sum = tiles.add_weighted(tiles.zeros(STEP, VALUE_DIM), weights.to(dtype).T, grad_tile)
+            survivors = survivors.to(dtype).T
+            v_sum = tiles.add_weighted(tiles.zeros(STEP, VALUE_DIM), survivors, grad_tile)
             tiles.store(grad_v, place, tiles.scaled(v_sum, softmax.boost(scoring)), VALUE_DIM)
             k_sum = tiles.add_weighted(tiles.zeros(STEP, DIM), grad_scores.T, q_tile)
             tiles.store(grad_k, place, tiles.scaled(k_sum, scoring.scale), DIM)
@@ -148,7 +124,6 @@ def by_keys(
     VALUE_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
-    HOLD: tl.constexpr = False,
 ) -> None:
     """Fill grad_k and grad_v."""
     dtype: tl.constexpr = q.data.dtype.element_ty
@@ -158,7 +133,6 @@ def by_keys(
     end = visibility.filled(limits, sizes, sample)
     block, real = visibility.block(own_start, end, ROWS), (sample, kv_head, own_start, end)
     k_tile, v_tile = tiles.load(k, real, ROWS, DIM), tiles.load(v, real, ROWS, VALUE_DIM)
-    k_tile, v_tile = tiles.hold(k_tile, HOLD), tiles.hold(v_tile, HOLD)
     sight = visibility.of_keys(block, limits, sizes, sample, end)
 
     k_sum, v_sum = tiles.zeros(ROWS, DIM), tiles.zeros(ROWS, VALUE_DIM)
@@ -169,12 +143,15 @@ def by_keys(
             cells = sample, head, query[None, :], block[0][:, None]
             q_tile = tiles.stream(q, q_descriptor, place, STEP, DIM)
             grad_tile = tiles.stream(grad_out, grad_out_descriptor, place, STEP, VALUE_DIM)
-            peak, log_sum, delta = _saved(statistics, softmax.slots(place, heads, STEP))
-            saved = peak[None, :], log_sum[None, :], delta[None, :]
-            weights, grad_scores = _recompute(
-                (k_tile, q_tile), (v_tile, grad_tile), saved, cells, start, sight, scoring, sizes
-            )
-            v_sum = tiles.add_weighted(v_sum, weights.to(dtype), grad_tile)
+            scores = softmax.scores(k_tile, q_tile, cells, start, sight, scoring, sizes)
+            # Here a thread needs the statistics of many queries, so each is read as late as can be.
+            slots = softmax.slots(place, heads, STEP)
+            peak, log_sum = softmax.restore(statistics, slots)
+            grad_weights = tiles.pair_products(v_tile, grad_tile)
+            weights = softmax.weights(scores, peak[None, :], log_sum[None, :])
+            survivors, grad_weights = _through_dropout(weights, grad_weights, cells, scoring, sizes)
+            v_sum = tiles.add_weighted(v_sum, survivors.to(dtype), grad_tile)
+            grad_scores = weights * (grad_weights - softmax.read(statistics.deltas, slots)[None, :])
             k_sum = tiles.add_weighted(k_sum, grad_scores.to(dtype), q_tile)
 
     if limits.key_lengths is not None:
@@ -236,14 +213,14 @@ def by_bias(
         if (start < sight.stop) & (start + STEP > sight.start):
             rows, columns = (sample, head, first, queries), (sample, head // GROUP, start, end)
             q_tile, k_tile = tiles.load(q, rows, ROWS, DIM), tiles.load(k, columns, STEP, DIM)
+            cells, slots = (sample, head, block[0][:, None], key), softmax.slots(rows, heads, ROWS)
+            scores = softmax.scores(q_tile, k_tile, cells, start, sight, scoring, sizes)
             grad_tile = tiles.load(grad_out, rows, ROWS, VALUE_DIM)
-            v_tile = tiles.load(v, columns, STEP, VALUE_DIM)
-            peak, log_sum, delta = _saved(statistics, softmax.slots(rows, heads, ROWS))
-            saved = peak[:, None], log_sum[:, None], delta[:, None]
-            cells = sample, head, block[0][:, None], key
-            total += _recompute(
-                (q_tile, k_tile), (grad_tile, v_tile), saved, cells, start, sight, scoring, sizes
-            )[1]
+            grad_weights = tiles.pair_products(grad_tile, tiles.load(v, columns, STEP, VALUE_DIM))
+            peak, log_sum = softmax.restore(statistics, slots)
+            weights = softmax.weights(scores, peak[:, None], log_sum[:, None])
+            grad_weights = _through_dropout(weights, grad_weights, cells, scoring, sizes)[1]
+            total += weights * (grad_weights - softmax.read(statistics.deltas, slots)[:, None])
 
     grad_bias += plane.to(tl.int64) * bias_rows * scoring.keys + key
     if bias_rows == 1:

@@ -60,9 +60,8 @@ def _attend(
     for start in range(first, stop, STEP):
         place = sample, kv_head, start, end
         cells = sample, head, query, start + tl.arange(0, STEP)[None, :]
-        products = tiles.pair_products(q, tiles.stream(k, k_descriptor, place, STEP, DIM))
-        scores, factor = softmax.biased(products, cells, scoring, sizes)
-        scores = visibility.hide(scores, start, sight)
+        k_tile = tiles.stream(k, k_descriptor, place, STEP, DIM)
+        scores, factor = softmax.scores(q, k_tile, cells, start, sight, scoring, sizes)
 
         higher = tl.maximum(peak, tl.max(scores, 1) * factor)
         weights, fade = tl.exp2(scores * factor - higher[:, None]), tl.exp2(peak - higher)
@@ -98,12 +97,11 @@ def forward(
     VALUE_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
-    HOLD: tl.constexpr = False,
 ) -> None:
     sizes = Sizes(heads, queries, keys, behind, ahead)
     place = tiles.own_place(heads, queries, ROWS, LAST_FIRST=True)
     sample, head, start, _ = place
-    q_tile = tiles.hold(tiles.load(q, place, ROWS, DIM), HOLD)
+    q_tile = tiles.load(q, place, ROWS, DIM)
     end, block = visibility.filled(limits, sizes, sample), visibility.block(start, queries, ROWS)
     sight = visibility.of_queries(block, limits, sizes, sample, end)
 

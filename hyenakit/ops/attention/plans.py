@@ -24,12 +24,11 @@ class Plan(NamedTuple):
     warps: int
     stages: int
     tma: bool = False  # Whether Hopper's copy engine loads each step.
-    hold: bool = False  # Whether the rows stay in registers, rather than in shared memory.
     registers: int | None = None  # A cap, where it lets one more program share a processor.
 
     def options(self) -> dict[str, Any]:
         tuning = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
-        return {"ROWS": self.rows, "STEP": self.step, **tuning} | ({"HOLD": True} if self.hold else {})
+        return {"ROWS": self.rows, "STEP": self.step, **tuning}
 
 
 class Plans(NamedTuple):

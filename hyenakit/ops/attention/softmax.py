@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.attention.visibility import ALIGNMENT, Sizes
+from hyenakit.ops.attention import tiles
+from hyenakit.ops.attention.visibility import ALIGNMENT, Sight, Sizes, hide
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LOWEST = tl.constexpr(-3e38)  # Stands for a peak of -inf, which would give -inf - -inf = NaN.
@@ -47,9 +48,20 @@ class Statistics(NamedTuple):
 
 
 @triton.jit
-def biased(products: tl.tensor, cells: tl.tuple, scoring: Scoring, sizes: Sizes) -> tl.tuple:
-    """The scores, and a factor that they still lack. It is free in the exponent's multiply-add."""
-    factor = scoring.scale * LOG2_E
+def scores(
+    rows: tl.tuple,
+    columns: tl.tuple,
+    cells: tl.tuple,
+    start: tl.tensor,
+    sight: Sight,
+    scoring: Scoring,
+    sizes: Sizes,
+) -> tl.tuple:
+    """The biased and masked scores of a block's rows with the columns from `start` on.
+
+    They come with a factor that they still lack, as it is free in the exponent's multiply-add.
+    """
+    products, factor = tiles.pair_products(rows, columns), scoring.scale * LOG2_E
     if scoring.bias is not None:
         sample, head, query, key = cells
         row = sample.to(tl.int64) * scoring.sample_stride + head.to(tl.int64) * scoring.head_stride
@@ -63,7 +75,12 @@ def biased(products: tl.tensor, cells: tl.tuple, scoring: Scoring, sizes: Sizes)
             factor = 1.0
         else:
             products = tl.where(bias != 0, products, float("-inf"))
-    return products, factor
+    return hide(products, start, sight), factor
+
+
+@triton.jit
+def weights(scores: tl.tuple, peak: tl.tensor, log_sum: tl.tensor) -> tl.tensor:
+    return tl.exp2(scores[0] * scores[1] - peak - log_sum)
 
 
 @triton.jit

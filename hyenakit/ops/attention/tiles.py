@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.arithmetic import pinned, rounded
+from hyenakit.ops.arithmetic import rounded
 from hyenakit.ops.attention import plans
 
 _part_width = triton.constexpr_function(plans.part_width)
@@ -91,15 +91,6 @@ def scatter(rows: tl.tuple, tile: tl.tuple, WIDTH: tl.constexpr) -> None:
 @triton.jit
 def load(x: Heads, place: tl.tuple, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     return gather(_rows(x, place, ROWS), WIDTH)
-
-
-@triton.jit
-def hold(tile: tl.tuple, IN_REGISTERS: tl.constexpr) -> tl.tuple:
-    """A left operand for a whole loop. Hopper otherwise rereads it from shared memory each step."""
-    parts = ()
-    for n in tl.static_range(len(tile)):
-        parts += (pinned(tile[n]) if IN_REGISTERS else tile[n],)
-    return parts
 
 
 @triton.jit
