@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from hyenakit.ops.arithmetic import rounded
 from hyenakit.ops.attention import plans
@@ -22,7 +21,7 @@ _part_width = triton.constexpr_function(plans.part_width)
 class Heads(NamedTuple):
     """A tensor whose rows are adjacent values that start on 16 bytes."""
 
-    data: Tensor
+    data: tl.tensor
     sample_stride: int
     row_stride: int
     head_stride: int
@@ -75,10 +74,8 @@ def _load_part(rows: tl.tuple, WIDTH: tl.constexpr, PART: tl.constexpr) -> tl.te
 @triton.jit
 def gather(rows: tl.tuple, WIDTH: tl.constexpr) -> tl.tuple:
     """Load any rows, given as a column of addresses and a column that masks them."""
-    tile = (_load_part(rows, WIDTH, 0),)
-    if _part_width(WIDTH, 1) > 0:
-        tile += (_load_part(rows, WIDTH, 1),)
-    return tile
+    first = _load_part(rows, WIDTH, 0)
+    return (first, _load_part(rows, WIDTH, 1)) if _part_width(WIDTH, 1) > 0 else (first,)
 
 
 @triton.jit
@@ -119,26 +116,19 @@ def store(x: Heads, place: tl.tuple, tile: tl.tuple, WIDTH: tl.constexpr) -> Non
 
 @triton.jit
 def zeros(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    tile = (tl.zeros((ROWS, _part_width(WIDTH, 0)), tl.float32),)
-    if _part_width(WIDTH, 1) > 0:
-        tile += (tl.zeros((ROWS, _part_width(WIDTH, 1)), tl.float32),)
-    return tile
+    SECOND: tl.constexpr = _part_width(WIDTH, 1)
+    first = tl.zeros((ROWS, _part_width(WIDTH, 0)), tl.float32)
+    return (first, tl.zeros((ROWS, SECOND), tl.float32)) if SECOND > 0 else (first,)
 
 
 @triton.jit
 def scaled(tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
-    parts = ()
-    for n in tl.static_range(len(tile)):
-        parts += (tile[n] * factor,)
-    return parts
+    return [part * factor for part in tile]
 
 
 @triton.jit
 def masked(tile: tl.tuple, keep: tl.tensor) -> tl.tuple:
-    parts = ()
-    for n in tl.static_range(len(tile)):
-        parts += (tl.where(keep, tile[n], 0.0),)
-    return parts
+    return [tl.where(keep, part, 0.0) for part in tile]
 
 
 @triton.jit
@@ -162,7 +152,5 @@ def row_products(a: tl.tuple, b: tl.tuple) -> tl.tensor:
 @triton.jit
 def add_weighted(total: tl.tuple, weights: tl.tensor, tile: tl.tuple) -> tl.tuple:
     """total + weights @ tile"""
-    parts = ()
-    for n in tl.static_range(len(tile)):
-        parts += (tl.dot(weights, tile[n], total[n]),)
-    return parts
+    first = tl.dot(weights, tile[0], total[0])
+    return (first, tl.dot(weights, tile[1], total[1])) if len(tile) > 1 else (first,)

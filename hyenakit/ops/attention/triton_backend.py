@@ -96,7 +96,7 @@ def _forward(
 def _empty_outputs(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *_: Any
 ) -> tuple[Tensor, Tensor]:
-    batch, queries, heads, _ = q.shape
+    batch, queries, heads = q.shape[:3]
     planes = 2 if bias is not None and bias.is_floating_point() else 1
     slots = ceil_div(queries, plans.ROW_ALIGNMENT) * plans.ROW_ALIGNMENT
     statistics = q.new_empty(planes, batch, heads, slots, dtype=torch.float32)
@@ -125,8 +125,9 @@ def _backward(
     """The gradients of q, k and v, and that of the bias if it trains."""
     from hyenakit.ops.attention.passes import Call
 
-    grads, limits = _empty_grads(q, k, v, bias, bias_trains), (key_lengths, document_starts)
-    call = Call(q, k, v, bias, *limits, document_ends, seed, causal, window, dropout, scale)
+    grads = _empty_grads(q, k, v, bias, bias_trains)
+    limits = key_lengths, document_starts, document_ends
+    call = Call(q, k, v, bias, *limits, seed, causal, window, dropout, scale)
     call.backward(out, statistics, grad_out, *grads)
     return grads
 

@@ -64,7 +64,7 @@ def cases(names="", rows=((),), *, triton=None, dtypes=False):
                 values = [*([row] if len(names) == 1 else row), *dtype]
                 label = "-".join(map(str, [backend.name, *values]))
                 params.append(pytest.param(backend, *values, id=label, marks=marks))
-    return pytest.mark.parametrize(["backend", *names, *["dtype"] * dtypes], params)
+    return pytest.mark.parametrize(("backend", *names, *["dtype"] * dtypes), params)
 
 
 def randn(*shape, dtype=torch.float32):

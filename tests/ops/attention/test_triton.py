@@ -24,7 +24,7 @@ pytestmark = triton_only
 hopper_only = pytest.mark.skipif(
     GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper's plans"
 )
-# Those of `by_keys` past the last key, which are never stored. NumPy warns of it in the interpreter.
+# The rows of `by_keys` past the last key are never stored, but the interpreter's NumPy warns.
 spare_rows_overflow = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
