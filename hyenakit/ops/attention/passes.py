@@ -14,8 +14,6 @@ from hyenakit.ops.attention.tiles import Heads
 from hyenakit.ops.attention.visibility import Limits, Sizes
 from hyenakit.ops.launch import card, ceil_div, launch
 
-_ROW_STRIDE_LIMIT = 2**23  # Offsets within a tile, of at most 256 rows, are 32-bit.
-
 
 class Call:
     """The arguments of the operator in the terms of its kernels, and the passes over them."""
@@ -44,7 +42,9 @@ class Call:
         self.limits = Limits(key_lengths, document_starts, document_ends)
         self.sizes = Sizes(heads, queries, keys, behind=reach, ahead=0 if causal else reach)
         self.constants = {"GROUP": group, "DIM": dim, "VALUE_DIM": value_dim}
-        self.problem = Problem(card(q.device), queries, keys, group, max(dim, value_dim), plain)
+        local = document_starts is not None or (window is not None and window <= plans.SHORT)
+        width = max(dim, value_dim)
+        self.problem = Problem(card(q.device), queries, keys, group, width, plain, local)
 
     def forward(self, out: Tensor, saved: Tensor) -> None:
         """Fill `out`, and the statistics that are `saved` for the backward pass."""
@@ -130,8 +130,7 @@ def _strides(x: Tensor) -> list[int]:
 def _heads(x: Tensor) -> Heads:
     """x, copied only if its rows are not adjacent values that start on 16 bytes."""
     sample, row, head, column = _strides(x)
-    aligned = (sample | row | head) % 8 == 0 and x.data_ptr() % 16 == 0
-    if not (column == 1 and aligned and row < _ROW_STRIDE_LIMIT):
+    if column != 1 or (sample | row | head) % 8 or x.data_ptr() % 16:
         x = x.clone(memory_format=torch.contiguous_format)
         sample, row, head, _ = _strides(x)
     return Heads(x, sample, row, head)

@@ -1,5 +1,6 @@
 """The tiles of attention's kernels, from static tables, and where SDPA is the faster choice."""
 
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from hyenakit.ops.launch import Card, ceil_div
@@ -37,23 +38,28 @@ class Plans(NamedTuple):
     by_keys: Plan
 
 
+_tma = partial(Plan, tma=True)
+
 # Each table is keyed by the widest head that a row serves.
 _HOPPER = {
-    32: Plans(Plan(64, 64, 4, 3), Plan(64, 64, 4, 3), Plan(64, 64, 4, 3)),
-    64: Plans(Plan(128, 64, 8, 3, True), Plan(128, 64, 8, 3, True), Plan(64, 64, 4, 3, True)),
-    96: Plans(Plan(128, 64, 8, 3, True), Plan(128, 64, 8, 3, True), Plan(64, 64, 4, 2, True)),
-    128: Plans(Plan(128, 128, 8, 3, True), Plan(128, 64, 8, 3, True), Plan(64, 64, 4, 2, True)),
-    256: Plans(Plan(128, 64, 8, 2, True), Plan(128, 32, 8, 2, True), Plan(64, 32, 8, 2, True)),
+    32: Plans(_tma(64, 64, 4, 3), _tma(64, 64, 4, 3), _tma(64, 64, 4, 3)),
+    64: Plans(_tma(128, 64, 8, 3), _tma(128, 64, 8, 3), _tma(64, 64, 4, 3)),
+    96: Plans(_tma(128, 128, 8, 3), _tma(128, 64, 8, 3), _tma(128, 64, 8, 3)),
+    128: Plans(_tma(128, 128, 8, 3), _tma(128, 64, 8, 3), _tma(64, 64, 4, 2)),
+    256: Plans(_tma(128, 64, 8, 2), _tma(128, 32, 8, 3), _tma(64, 32, 8, 2)),
 }
+# A short walk wastes less on small tiles, and more programs then hide each other's first loads.
 _HOPPER_SHORT = {
-    64: Plans(Plan(64, 64, 4, 2), Plan(64, 64, 4, 2), Plan(64, 64, 4, 2)),
-    128: Plans(Plan(64, 32, 4, 3), Plan(64, 32, 4, 3), Plan(64, 32, 4, 3)),
-    256: Plans(Plan(64, 32, 4, 2), Plan(64, 32, 4, 2), Plan(64, 32, 8, 2)),
+    32: Plans(Plan(64, 64, 4, 3), Plan(64, 64, 4, 3), _tma(64, 64, 4, 3)),
+    64: Plans(_tma(64, 64, 4, 3), _tma(64, 64, 4, 3), _tma(64, 32, 4, 3)),
+    128: Plans(_tma(64, 32, 4, 3), _tma(64, 32, 4, 3), _tma(64, 32, 4, 3)),
+    256: Plans(_tma(64, 32, 4, 2), _tma(128, 32, 8, 3), _tma(64, 32, 8, 2)),
 }
 # Backward in one pass: the first plan whose rows hold the whole sequence, if there is one.
-_HOPPER_ONE_PASS = {
-    64: (Plan(128, 64, 8, 2), Plan(256, 64, 8, 2)),
-    128: (Plan(128, 64, 8, 2),),
+_HOPPER_ONE_PASS: dict[int, tuple[Plan, ...]] = {
+    32: (Plan(128, 64, 8, 3),),
+    64: (_tma(128, 64, 8, 3), _tma(256, 64, 8, 3)),
+    128: (_tma(128, 64, 8, 3),),
     256: (),
 }
 # These fit in 99 KB beside a float32 bias. Hopper takes them too for a bias or dropout, whose
@@ -83,6 +89,7 @@ class Problem(NamedTuple):
     group: int  # Query heads to a key head.
     width: int  # The wider of head_dim and value_dim.
     plain: bool  # No bias and no dropout.
+    local: bool  # Documents or a short window.
 
 
 def part_width(width: int, part: int) -> int:
@@ -95,7 +102,7 @@ def part_width(width: int, part: int) -> int:
 def choose(problem: Problem) -> Plans:
     if not (problem.card.roomy and problem.plain):
         return _look_up(_COMPACT, problem.width)
-    short = min(problem.queries, problem.keys) <= SHORT
+    short = problem.local or min(problem.queries, problem.keys) <= SHORT
     return _look_up(_HOPPER_SHORT if short else _HOPPER, problem.width)
 
 

@@ -56,7 +56,8 @@ def _rows(x: Heads, place: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
     """A column of addresses, and which of them are inside the tensor."""
     sample, head, start, end = place
     rows = tl.arange(0, ROWS)[:, None]
-    return row_address(x, sample, head, start) + rows * (x.row_stride // 8 * 8), rows < end - start
+    offsets = rows.to(tl.int64) * (x.row_stride // 8 * 8)
+    return row_address(x, sample, head, start) + offsets, rows < end - start
 
 
 @triton.jit

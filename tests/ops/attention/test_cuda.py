@@ -93,6 +93,6 @@ def test_more_than_2_to_the_31_elements():
     if torch.cuda.mem_get_info()[0] < 10 * 2**30:
         pytest.skip("needs 10 GB of free GPU memory")
     storage = torch.empty(2**31 + 2**27, device="cuda", dtype=TRITON.dtypes[0])
-    for strides in [(2**31, 1024, 64, 1), (1024, 2**23 - 2**16, 64, 1), (64, 1024, 2**31, 1)]:
+    for strides in [(2**31, 1024, 64, 1), (1024, 2**23, 64, 1), (64, 1024, 2**31, 1)]:
         views = [storage.as_strided((2, 270, 2, 64), strides, 128 * n) for n in range(3)]
         TRITON.check(*(x.normal_().detach().requires_grad_() for x in views), causal=True)
