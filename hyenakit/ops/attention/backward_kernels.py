@@ -162,7 +162,10 @@ def by_keys(
 
 
 @triton.jit(
-    do_not_specialize=[*Sizes._fields, "batch", "bias_batch", "bias_heads", "bias_rows", "shares"]
+    do_not_specialize=[  # All but `keys`: where that is a multiple of 16, the stores are wide.
+        *("heads", "queries", "behind", "ahead"),
+        *("batch", "bias_batch", "bias_heads", "bias_rows", "shares"),
+    ]
 )
 def by_bias(
     q: Heads,
@@ -222,11 +225,11 @@ def by_bias(
             grad_weights = _through_dropout(weights, grad_weights, cells, scoring, sizes)[1]
             total += weights * (grad_weights - softmax.read(statistics.deltas, slots)[:, None])
 
-    grad_bias += plane.to(tl.int64) * bias_rows * scoring.keys + key
+    grad_bias += plane.to(tl.int64) * bias_rows * keys + key
     if bias_rows == 1:
-        tl.store(grad_bias, tl.sum(total, 0)[None, :], mask=key < scoring.keys)
+        tl.store(grad_bias, tl.sum(total, 0)[None, :], mask=key < keys)
     else:
         row = own_block * ROWS + tl.arange(0, ROWS)[:, None]
-        inside = (row < bias_rows) & (key < scoring.keys)
+        inside = (row < bias_rows) & (key < keys)
         values = rounded(total, grad_bias.dtype.element_ty)
-        tl.store(grad_bias + row.to(tl.int64) * scoring.keys, values, mask=inside)
+        tl.store(grad_bias + row.to(tl.int64) * keys, values, mask=inside)

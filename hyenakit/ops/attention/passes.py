@@ -8,7 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hyenakit.ops.attention import backward_kernels, forward_kernels, plans
 from hyenakit.ops.attention.forward_kernels import Partials
-from hyenakit.ops.attention.plans import Plan, Problem
+from hyenakit.ops.attention.plans import ROW_ALIGNMENT, Plan, Problem
 from hyenakit.ops.attention.softmax import Scoring, Statistics
 from hyenakit.ops.attention.tiles import Heads
 from hyenakit.ops.attention.visibility import Limits, Sizes
@@ -38,7 +38,7 @@ class Call:
         group, plain = heads // kv_heads, bias is None and seed is None
         self.device = q.device
         self.q, self.k, self.v = _heads(q), _heads(k), _heads(v)
-        self.scoring = Scoring(scale, dropout, seed, *_bias_fields(bias, keys))
+        self.scoring = Scoring(scale, dropout, seed, *_bias_fields(bias))
         self.limits = Limits(key_lengths, document_starts, document_ends)
         self.sizes = Sizes(heads, queries, keys, behind=reach, ahead=0 if causal else reach)
         self.constants = {"GROUP": group, "DIM": dim, "VALUE_DIM": value_dim}
@@ -149,12 +149,25 @@ def _descriptor(x: Heads, plan: Plan) -> TensorDescriptor | None:
     return TensorDescriptor(x.data, [*shape, width], [*strides, 1], block)
 
 
-def _bias_fields(bias: Tensor | None, keys: int) -> tuple[Any, ...]:
+def _bias_fields(bias: Tensor | None) -> tuple[Any, ...]:
     if bias is None:
         return ()
     if bias.dtype == torch.bool:
-        return bias.view(torch.uint8), *_strides(bias), keys
-    return bias, *_strides(bias), keys, torch.finfo(bias.dtype).min
+        bias = _with_aligned_rows(bias.view(torch.uint8))
+        return bias, *_strides(bias)
+    bias = _with_aligned_rows(bias)
+    return bias, *_strides(bias), torch.finfo(bias.dtype).min
+
+
+def _with_aligned_rows(bias: Tensor) -> Tensor:
+    """Pad a bias whose rows are ragged, which the kernels would load one value at a time."""
+    bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride())]  # Not expanded.
+    (*strides, column), keys = _strides(bias), bias.shape[3]
+    ragged = any(n % ROW_ALIGNMENT for n in (keys, *strides, bias.data_ptr()))
+    if column == 0 or (column == 1 and not ragged):
+        return bias
+    padded = bias.new_empty(*bias.shape[:3], ceil_div(keys, ROW_ALIGNMENT) * ROW_ALIGNMENT)
+    return padded[..., :keys].copy_(bias)
 
 
 def _statistics(saved: Tensor, deltas: Tensor | None) -> Statistics:

@@ -24,14 +24,11 @@ class Scoring(NamedTuple):
     scale: float
     dropout: float
     seed: Tensor | None  # One int64.
-    bias: Tensor | None = None
+    bias: Tensor | None = None  # Its rows are padded to the alignment.
     sample_stride: int = 0  # The bias's strides, 0 where it broadcasts.
     head_stride: int = 0
     query_stride: int = 0
     key_stride: int = 0
-    keys: int = (
-        0  # In a tuple Triton notes a multiple of 16, and then loads the bias 16 bytes wide.
-    )
     hidden: float = 0.0  # A bias this low hides its key.
 
 
@@ -45,6 +42,11 @@ class Statistics(NamedTuple):
     log_sums: Tensor  # +inf for a query that sees no key, or does not exist.
     peaks: Tensor | None
     deltas: Tensor | None  # out . grad_out, which the backward pass fills.
+
+
+@triton.jit
+def _padded(length: tl.tensor) -> tl.tensor:
+    return tl.cdiv(length, ALIGNMENT) * ALIGNMENT
 
 
 @triton.jit
@@ -67,7 +69,8 @@ def scores(
         row = sample.to(tl.int64) * scoring.sample_stride + head.to(tl.int64) * scoring.head_stride
         row += query.to(tl.int64) * scoring.query_stride
         address = scoring.bias + row + key.to(tl.int64) * scoring.key_stride
-        bias = tl.load(address, mask=(query < sizes.queries) & (key < scoring.keys), other=0)
+        inside = (query < sizes.queries) & (key < _padded(sizes.keys))
+        bias = tl.load(address, mask=inside, other=0)
         if bias.dtype.is_floating():
             bias = bias.to(tl.float32)
             bias = tl.where(bias <= scoring.hidden, float("-inf"), bias * LOG2_E)
@@ -115,7 +118,7 @@ def boost(scoring: Scoring) -> tl.tensor:
 def slots(place: tl.tuple, heads: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     """Where a block of queries has its statistics: a start, offsets, and which of them exist."""
     sample, head, start, queries = place
-    padded, offsets = tl.cdiv(queries, ALIGNMENT) * ALIGNMENT, tl.arange(0, ROWS)
+    padded, offsets = _padded(queries), tl.arange(0, ROWS)
     first = (sample * heads + head).to(tl.int64) * padded + start
     return first, offsets, offsets // ALIGNMENT * ALIGNMENT < padded - start
 

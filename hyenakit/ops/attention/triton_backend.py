@@ -61,12 +61,20 @@ def attention(
     return _forward(*tensors, causal, window, float(dropout), float(scale))[0]
 
 
+@torch.library.custom_op("hyenakit::document_bounds", mutates_args=())
 def _document_bounds(segments: Tensor) -> tuple[Tensor, Tensor]:
     """Where each position's document starts and ends. Padding ends at 0, so it is empty."""
-    runs = (segments != segments.roll(1, dims=1)).cumsum(dim=1).contiguous()
+    segments = segments.long().contiguous()
+    runs = (segments != segments.roll(1, dims=1)).cumsum(dim=1)
     starts = torch.searchsorted(runs, runs, out_int32=True)
     ends = torch.searchsorted(runs, runs, out_int32=True, right=True)
-    return starts, ends.masked_fill(segments.long() == PADDING, 0).contiguous()
+    return starts, ends.masked_fill_(segments == PADDING, 0)
+
+
+@_document_bounds.register_fake
+def _empty_bounds(segments: Tensor) -> tuple[Tensor, Tensor]:
+    starts = segments.new_empty(segments.shape, dtype=torch.int32)
+    return starts, torch.empty_like(starts)
 
 
 @torch.library.custom_op("hyenakit::attention", mutates_args=())

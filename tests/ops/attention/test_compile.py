@@ -66,10 +66,8 @@ def test_auto_compiles_once_on_each_side_of_its_rule():
 def test_operators_pass_opcheck():
     with OperatorCalls() as calls:
         TRITON.run(*TRITON.make(9, heads=1), **every_mask(9), dropout=0.1).sum().backward()
-    (forward, inputs), (backward, saved) = calls.arguments.items()
-    inputs = tree_map_only(
-        torch.Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), inputs
-    )
-    saved = tree_map_only(torch.Tensor, torch.Tensor.detach, saved)
-    for operator, arguments in [(forward, inputs), (backward, saved)]:
+    assert len(calls.arguments) == 3
+    for operator, arguments in calls.arguments.items():
+        if operator is not torch.ops.hyenakit.attention.default:
+            arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}

@@ -81,6 +81,15 @@ def test_packed_inputs_are_not_copied(launches):
         assert [launched[name].data.data_ptr() for name in "qkv"] == [x.data_ptr() for x in inputs]
 
 
+@pytest.mark.parametrize("keys", [16, 19])
+def test_an_expanded_bias_is_never_materialised(launches, keys):
+    bias = randn(keys).expand(2, 1, 9, keys)
+    TRITON.check(*TRITON.make(9, keys, heads=1), bias=bias)
+    read = launches["forward"]["scoring"].bias
+    assert read.shape == (1, 1, 1, keys)
+    assert (read.data_ptr() == bias.data_ptr()) == (keys == 16)
+
+
 @pytest.mark.usefixtures("small_card")
 @pytest.mark.parametrize("masking", ["window", "segments"])
 def test_masked_blocks_are_skipped(masking):
