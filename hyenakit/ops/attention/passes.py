@@ -167,7 +167,7 @@ def _with_aligned_rows(bias: Tensor) -> Tensor:
     if column == 0 or (column == 1 and not ragged):
         return bias
     padded = bias.new_empty(*bias.shape[:3], ceil_div(keys, ROW_ALIGNMENT) * ROW_ALIGNMENT)
-    return padded[..., :keys].copy_(bias)
+    return padded[..., :keys].copy_(bias)  # The padding may hold anything: its keys are hidden.
 
 
 def _statistics(saved: Tensor, deltas: Tensor | None) -> Statistics:

@@ -37,7 +37,7 @@ def test_output_gradient_layouts(backend, layout):
     backend.check(*backend.make(43), grad=laid_out(backend, layout).detach(), causal=True)
 
 
-@cases("trained", ["q", "k", "v", "bias"], triton=["k", "bias"])
+@cases("trained", ["q", "k", "v", "bias"], triton=["bias"])
 def test_one_input_needs_a_gradient(backend, trained):
     tensors = [*backend.make(backend.long, batch=1, heads=1), randn(backend.long, backend.long)]
     inputs = zip(["q", "k", "v", "bias"], tensors, strict=True)

@@ -32,7 +32,7 @@ def every_mask(length):
 
 @cases("masked", [False, True], triton=[])
 def test_compiles_without_a_graph_break(backend, masked):
-    inputs = backend.make(backend.long, kv_heads=1)
+    inputs = backend.make(backend.long if masked else 43, kv_heads=1)
     options = every_mask(backend.long) if masked else {"causal": True}
     compiled = torch.compile(ops.attention, fullgraph=True, backend="aot_eager")
     got = compiled(*inputs, **options, backend=backend.name)

@@ -124,7 +124,7 @@ def test_decoding_merges_many_shares(launches, monkeypatch):
 
 
 def test_decoding_and_the_backward_pass_drop_the_same_weights(launches):
-    q, k, _ = TRITON.make(2, 256, batch=1, kv_heads=1)
+    q, k, _ = TRITON.make(2, 256, batch=1, heads=1 + GPU, kv_heads=1)
     eye = torch.eye(256).to(q)[None, :, None].requires_grad_()
     out = TRITON.run(q, k, eye, dropout=0.5)
     assert_matches(out, mix(weights(q, k) * (out.transpose(1, 2) != 0) * 2, eye), [q, k, eye])

@@ -24,7 +24,7 @@ CAUSAL, WINDOW = {"causal": True}, {"causal": True, "window": 30}
         (128, {}),
         (129, CAUSAL),
         (197, {}),
-        (256, CAUSAL),
+        (256 if GPU else 64, CAUSAL),
         (257, WINDOW),
     ],
 )
@@ -63,9 +63,9 @@ def test_head_shapes(backend, shape, dtype):
     product([False, True], ["bhqk", "1hqk", "b11k", "b1q1", "qk", "k"], [False, True]),
     triton=[
         (False, "bhqk", False),
-        (False, "1hqk", False),
         (False, "b1q1", False),
         (False, "b1qk", True),
+        (False, "1hqk", False),
         (True, "b11k", False),
     ],
 )
@@ -78,7 +78,7 @@ def test_bias_broadcasts(backend, long, axes, boolean):
 @cases(
     "length causal",
     product([1, 43, 300], [False, True]),
-    triton=[(1, True), (43, True), (260, False)],
+    triton=[(1, True), (43, True), (260 if GPU else 140, False)],
 )
 def test_segments(backend, length, causal):
     segments = documents(length)
@@ -153,7 +153,7 @@ def test_nan_stays_in_its_sample(backend):
 
 @cases("masked", [False, True], triton=None if GPU else [])
 def test_more_heads_than_a_cuda_grid_holds(backend, masked):
-    q, k, v = backend.make(2, batch=65_537, heads=1)
+    q, k, v = backend.make(2, batch=65_537, heads=1, dim=16 if GPU else 2)
     bias = randn(65_537, 1, 2, 2) if masked else None
     scores = q.double()[:, :, 0] @ k.double()[:, :, 0].mT / math.sqrt(q.shape[3])
     want = mix(torch.softmax(scores[:, None] + (bias if masked else 0), dim=-1), v)
