@@ -4,8 +4,8 @@
     grad_q = scale * grad_scores @ k        grad_k = scale * grad_scores.T @ q
     grad_v = p.T @ grad_out                 grad_bias = grad_scores, summed where it broadcasts
 
-Every sum belongs to one program, which keeps it in registers. There are no atomics, so the result
-is always deterministic. `by_queries` holds ROWS queries and walks along the keys, STEP at a time.
+Every sum is kept in one program's registers. There are no atomics, so the result is always
+deterministic. `by_queries` holds ROWS queries and walks along the keys, STEP at a time.
 `by_keys` does the reverse, and computes its scores as k @ q.T so that no tile needs transposing.
 Together they take seven products, and tensor cores or the exponential bound them.
 

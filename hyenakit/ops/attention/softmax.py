@@ -83,6 +83,7 @@ def scores(
 
 @triton.jit
 def weights(scores: tl.tuple, peak: tl.tensor, log_sum: tl.tensor) -> tl.tensor:
+    """The softmax of what `scores` returns, from the statistics that the forward pass saved."""
     return tl.exp2(scores[0] * scores[1] - peak - log_sum)
 
 
@@ -115,18 +116,18 @@ def boost(scoring: Scoring) -> tl.tensor:
 
 
 @triton.jit
+def norm(total: tl.tensor, scoring: Scoring) -> tl.tensor:
+    """What turns a query's weighted sum of values into its output."""
+    return 1.0 / tl.where(total == 0, 1.0, total) * boost(scoring)
+
+
+@triton.jit
 def slots(place: tl.tuple, heads: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     """Where a block of queries has its statistics: a start, offsets, and which of them exist."""
     sample, head, start, queries = place
     padded, offsets = _padded(queries), tl.arange(0, ROWS)
     first = (sample * heads + head).to(tl.int64) * padded + start
     return first, offsets, offsets // ALIGNMENT * ALIGNMENT < padded - start
-
-
-@triton.jit
-def norm(total: tl.tensor, scoring: Scoring) -> tl.tensor:
-    """What turns a query's weighted sum of values into its output."""
-    return 1.0 / tl.where(total == 0, 1.0, total) * boost(scoring)
 
 
 @triton.jit
@@ -141,6 +142,7 @@ def write(statistic: tl.tensor, slots: tl.tuple, values: tl.tensor) -> None:
 
 @triton.jit
 def save(statistics: Statistics, slots: tl.tuple, peak: tl.tensor, total: tl.tensor) -> None:
+    """Store the statistics of some queries. A total of zero means that one saw no key."""
     blind = total == 0
     log_sum = tl.log2(tl.where(blind, 1.0, total))
     if statistics.peaks is None:
