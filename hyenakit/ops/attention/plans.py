@@ -46,14 +46,14 @@ _HOPPER = {
     64: Plans(_tma(128, 64, 8, 3), _tma(128, 64, 8, 3), _tma(64, 64, 4, 3)),
     96: Plans(_tma(128, 128, 8, 3), _tma(128, 64, 8, 3), _tma(128, 64, 8, 3)),
     128: Plans(_tma(128, 128, 8, 3), _tma(128, 64, 8, 3), _tma(64, 64, 4, 2)),
-    256: Plans(_tma(128, 64, 8, 2), _tma(128, 32, 8, 3), _tma(64, 32, 8, 2)),
+    256: Plans(_tma(128, 64, 8, 2), _tma(128, 32, 8, 2), _tma(64, 32, 8, 2)),
 }
 # A short walk wastes less on small tiles, and more programs then hide each other's first loads.
 _HOPPER_SHORT = {
     32: Plans(Plan(64, 64, 4, 3), Plan(64, 64, 4, 3), _tma(64, 64, 4, 3)),
     64: Plans(_tma(64, 64, 4, 3), _tma(64, 64, 4, 3), _tma(64, 32, 4, 3)),
     128: Plans(_tma(64, 32, 4, 3), _tma(64, 32, 4, 3), _tma(64, 32, 4, 3)),
-    256: Plans(_tma(64, 32, 4, 2), _tma(128, 32, 8, 3), _tma(64, 32, 8, 2)),
+    256: Plans(_tma(64, 32, 4, 2), _tma(128, 32, 8, 2), _tma(64, 32, 8, 2)),
 }
 # Backward in one pass: the first plan whose rows hold the whole sequence, if there is one.
 _HOPPER_ONE_PASS: dict[int, tuple[Plan, ...]] = {
