@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import report, suites, swiglu
+from benchmarks import attention, report, suites, swiglu
 
-SUITES = suites.SUITES | swiglu.SUITES
+SUITES = suites.SUITES | attention.SUITES | swiglu.SUITES
 DOCS = Path(__file__).parent.parent / "docs"
 
 

@@ -1,10 +1,13 @@
 """What every test module shares: the device, the accuracy limits and the public data."""
 
 import os
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROOT = Path(__file__).parent.parent
@@ -25,3 +28,17 @@ def relative_error(got, want):
     assert got.shape == want.shape
     got, want = (x.detach().to(want.device, torch.complex128) for x in (got, want))
     return ((got - want).norm() / want.norm().clamp(min=1e-300)).item()
+
+
+class PeakMemory(TorchDispatchMode):
+    """The most bytes alive at once in tensors made inside the block."""
+
+    def __init__(self):
+        super().__init__()
+        self.alive, self.peak = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.alive.update(x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x))
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.alive))
+        return result

@@ -39,6 +39,15 @@ def test_ops(run_examples):
     assert names["y"].shape == names["u"].shape
 
 
+def test_attention(run_examples, capsys):
+    assert run_examples("docs/attention.md")["out"].shape == (2, 1, 8, 64)
+    assert capsys.readouterr().out.startswith("attention runs on sdpa")
+
+
+def test_swiglu(run_examples):
+    assert run_examples("docs/swiglu.md")["z"].shape == (4, 256, 32)
+
+
 def test_models(run_examples, capsys):
     names = run_examples("docs/models.md")
     assert capsys.readouterr().out.startswith("def main(")

@@ -207,10 +207,12 @@ def test_the_backend_reaches_every_op(name, build, x):
     assert used == {op: {"reference"} for op in LAYERS[name][1]}
 
 
-@pytest.mark.parametrize("name", ["h3", "s4d", "hyena-bidirectional", "hyena-li", "swiglu"])
+@pytest.mark.parametrize(
+    "name", ["h3", "s4d", "hyena-bidirectional", "hyena-li", "attention", "swiglu"]
+)
 def test_the_kernels_train_a_layer_under_autocast(name):
     pytest.importorskip("triton")
-    width = WIDTH if DEVICE == "cuda" else 2  # The interpreter takes one channel at a time.
+    width = WIDTH if DEVICE == "cuda" or name == "attention" else 2  # The interpreter is slow.
     layer = LAYERS[name][0](width, backend="triton", device=DEVICE)
     x = torch.randn(2, 64, width, device=DEVICE, requires_grad=True)
     wide = copy.deepcopy(layer).double()

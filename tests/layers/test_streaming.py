@@ -105,7 +105,7 @@ def test_gradients_cross_chunks(name):
 
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
-@pytest.mark.parametrize("name", ["h3", "hyena", "hyena-mr"])
+@pytest.mark.parametrize("name", ["h3", "hyena", "hyena-mr", "attention"])
 def test_the_kernels_stream_in_float16(name):
     width = 16 if name == "attention" else 2  # The interpreter takes one channel at a time.
     layer = build(name, width).half()

@@ -84,6 +84,19 @@ def linear(dtype):
     return ops.linear(x, weight, empty(CHANNELS, dtype=dtype), backend="triton")
 
 
+def attend(dtype, queries, keys, width, *, options=False, heads=2, backward=True):
+    """With `options`, every one of them, and the bias that takes the most shared memory."""
+    q, k, v = (empty(1, length, heads, width, dtype=dtype) for length in (queries, keys, keys))
+    every_option = {
+        "bias": empty(heads, queries, keys),
+        "segments": torch.zeros(1, keys, dtype=torch.int64),
+        "key_lengths": torch.zeros(1, dtype=torch.int64),
+        "dropout": 0.1,
+    }
+    out = ops.attention(q, k, v, **(every_option if options else {}), backend="triton")
+    return out if backward else out.detach().requires_grad_()
+
+
 # A row is a `partial` that returns the outputs of an op, given every operand.
 # These reach every kernel, with the tile that takes the most shared memory.
 LARGEST = [
@@ -114,13 +127,26 @@ WIDE_STATES = [
 ]
 # sm_80 takes sm_89's tiles, in more shared memory.
 GROUPS = {
-    ("sm_80", "largest"): [*LARGEST[1:], WIDE_STATES[0], partial(fft_conv, BF16, 14)],
-    ("sm_89", "largest"): [*LARGEST, *(partial(fft_conv, BF16, bits) for bits in (12, 15))],
+    ("sm_80", "largest"): [
+        *LARGEST[1:],
+        WIDE_STATES[0],
+        partial(fft_conv, BF16, 14),
+        partial(attend, FP16, 1, 1, 8, options=True, heads=1),
+    ],
+    ("sm_89", "largest"): [
+        *LARGEST,
+        *(partial(fft_conv, BF16, bits) for bits in (12, 15)),
+        partial(attend, BF16, 512, 512, 256, options=True),
+        partial(attend, BF16, 8, 512, 256, options=True, backward=False),
+    ],
     ("sm_90", "largest"): [
         *LARGEST[1:],
         WIDE_STATES[0],
         *(partial(fft_conv, BF16, bits) for bits in (13, 17)),
         partial(ones, "fir_conv"),
+        partial(attend, BF16, 512, 512, 256),
+        partial(attend, FP16, 512, 512, 128, backward=False),
+        partial(attend, BF16, 128, 128, 128),
     ],
     ("sm_80", "others"): [LARGEST[0], *OTHERS, *WIDE_STATES[1:]],
     ("sm_89", "others"): OTHERS,

@@ -3,7 +3,7 @@
 import torch
 
 from tests.ops.convolutions import Backend, gradients, make, random_cotangents, run
-from tests.ops.test_attention import PeakMemory
+from tests.support import PeakMemory
 
 
 def test_memory_of_the_reference_is_linear_in_length(op):

@@ -1,29 +1,12 @@
-"""Attention's memory is linear in length. Its other tests are in the folder `attention`."""
+"""Attention's memory is linear in length."""
 
-import weakref
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from hyenakit.ops.attention.blocks import BLOCK
 from tests.ops.attention.cases import TRITON, cases, documents, randn, triton_only
-
-
-class PeakMemory(TorchDispatchMode):
-    """The most bytes alive at once in tensors made inside the block."""
-
-    def __init__(self):
-        super().__init__()
-        self.alive, self.peak = weakref.WeakSet(), 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        self.alive.update(x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x))
-        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.alive))
-        return result
-
+from tests.support import PeakMemory
 
 # The sizes and options of a call of length n.
 MEMORY_CASES = {
