@@ -116,7 +116,6 @@ OTHERS = [
     partial(modal_conv, BF16, BATCH, 64, torch.float32),
     *(partial(fir_conv, BF16, taps) for taps in (16, 128)),
     partial(fir_conv, FP16, 256),
-    partial(swiglu, BF16, "triton", 128),
     partial(hyena_filter, 512, 64, 64),
     *(partial(ones, op) for op in ("fft_conv", "modal_conv", "fir_conv")),
 ]

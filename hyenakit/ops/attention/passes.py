@@ -44,7 +44,7 @@ class Call:
         self.constants = {"GROUP": group, "DIM": dim, "VALUE_DIM": value_dim}
         local = document_starts is not None or (window is not None and window <= plans.SHORT)
         width = max(dim, value_dim)
-        self.problem = Problem(card(q.device), queries, keys, group, width, plain, local)
+        self.problem = Problem(card(q.device), queries, keys, group, width, causal, plain, local)
 
     def forward(self, out: Tensor, saved: Tensor) -> None:
         """Fill `out`, and the statistics that are `saved` for the backward pass."""

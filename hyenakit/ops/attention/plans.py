@@ -42,26 +42,29 @@ _tma = partial(Plan, tma=True)
 
 # Each table is keyed by the widest head that a row serves.
 _HOPPER = {
-    32: Plans(_tma(64, 64, 4, 3), _tma(64, 64, 4, 3), _tma(64, 64, 4, 3)),
-    64: Plans(_tma(128, 64, 8, 3), _tma(128, 64, 8, 3), _tma(64, 64, 4, 3)),
-    96: Plans(_tma(128, 128, 8, 3), _tma(128, 64, 8, 3), _tma(128, 64, 8, 3)),
-    128: Plans(_tma(128, 128, 8, 3), _tma(128, 64, 8, 3), _tma(64, 64, 4, 2)),
-    256: Plans(_tma(128, 64, 8, 2), _tma(128, 32, 8, 2), _tma(64, 32, 8, 2)),
+    32: Plans(_tma(64, 64, 4, 3), _tma(64, 64, 4, 3), _tma(128, 64, 4, 3)),
+    48: Plans(_tma(128, 64, 4, 3), _tma(128, 64, 4, 3), _tma(64, 64, 4, 3)),
+    64: Plans(Plan(64, 64, 4, 3), _tma(64, 64, 4, 2), _tma(64, 32, 4, 3)),
+    96: Plans(Plan(64, 32, 4, 3), Plan(64, 32, 4, 3), _tma(64, 64, 4, 2)),
+    128: Plans(_tma(64, 64, 4, 3), _tma(128, 64, 8, 3), _tma(64, 64, 4, 2)),
+    256: Plans(_tma(128, 64, 8, 2), _tma(128, 32, 8, 3), Plan(32, 32, 4, 2)),
 }
 # A short walk wastes less on small tiles, and more programs then hide each other's first loads.
 _HOPPER_SHORT = {
-    32: Plans(Plan(64, 64, 4, 3), Plan(64, 64, 4, 3), _tma(64, 64, 4, 3)),
-    64: Plans(_tma(64, 64, 4, 3), _tma(64, 64, 4, 3), _tma(64, 32, 4, 3)),
-    128: Plans(_tma(64, 32, 4, 3), _tma(64, 32, 4, 3), _tma(64, 32, 4, 3)),
-    256: Plans(_tma(64, 32, 4, 2), _tma(128, 32, 8, 2), _tma(64, 32, 8, 2)),
+    32: Plans(Plan(64, 64, 4, 3), Plan(64, 64, 4, 3), _tma(64, 32, 4, 3)),
+    64: Plans(_tma(64, 32, 4, 3), _tma(64, 32, 4, 3), _tma(64, 32, 4, 4)),
+    96: Plans(Plan(64, 32, 4, 3), _tma(64, 32, 4, 3), Plan(64, 32, 4, 3)),
+    128: Plans(_tma(64, 32, 4, 3), _tma(64, 32, 4, 3), _tma(64, 32, 4, 4)),
+    256: Plans(_tma(64, 32, 4, 2), _tma(128, 32, 8, 2), Plan(32, 32, 4, 2)),
 }
 # Backward in one pass: the first plan whose rows hold the whole sequence, if there is one.
 _HOPPER_ONE_PASS: dict[int, tuple[Plan, ...]] = {
-    32: (Plan(128, 64, 8, 3),),
-    64: (_tma(128, 64, 8, 3), _tma(256, 64, 8, 3)),
+    32: (_tma(128, 64, 4, 3),),
+    64: (_tma(128, 64, 8, 2, registers=128), _tma(256, 64, 8, 3)),
     128: (_tma(128, 64, 8, 3),),
     256: (),
 }
+_LONGEST_CAUSAL_PASS = 128  # One pass skips no hidden block, so beyond this two are faster.
 # These fit in 99 KB beside a float32 bias. Hopper takes them too for a bias or dropout, whose
 # registers its larger tiles cannot spare.
 _COMPACT = {
@@ -77,7 +80,7 @@ _DECODING = {
 }
 
 # On Hopper, the most keys at which these kernels train faster than SDPA's unmasked ones.
-_LONGEST_WIN = {32: None, 64: 512, 96: 256, 128: 128, 256: 0}
+_LONGEST_WIN = {32: None, 80: 256, 128: 128, 256: 0}
 
 
 class Problem(NamedTuple):
@@ -88,6 +91,7 @@ class Problem(NamedTuple):
     keys: int
     group: int  # Query heads to a key head.
     width: int  # The wider of head_dim and value_dim.
+    causal: bool
     plain: bool  # No bias and no dropout.
     local: bool  # Documents or a short window.
 
@@ -111,6 +115,8 @@ def one_pass(problem: Problem) -> Plan | None:
     if not (problem.card.roomy and problem.plain and problem.group == 1 and problem.queries):
         return None
     plans, length = _look_up(_HOPPER_ONE_PASS, problem.width), max(problem.queries, problem.keys)
+    if problem.causal and length > _LONGEST_CAUSAL_PASS:
+        return None
     return next((plan for plan in plans if length <= plan.rows), None)
 
 

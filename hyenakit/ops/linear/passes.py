@@ -9,7 +9,7 @@ from hyenakit.ops.gemm.tiling import Tiling
 from hyenakit.ops.launch import card, ceil_div, launch
 from hyenakit.ops.linear import kernels
 
-_HOPPER = Tiling(128, 256, 64, warps=8, stages=4)
+_HOPPER = Tiling(128, 256, 64, warps=8, stages=3)
 _SMALLER_CARDS = Tiling(128, 128, 32, warps=8, stages=4)
 
 _MOST_WAVES = 4

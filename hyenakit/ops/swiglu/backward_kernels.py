@@ -10,8 +10,8 @@ the hidden values, and sums the tile's columns for the biases' gradients as it g
 `pointwise_backward` is that epilogue alone, after a product from cuBLAS. Memory bounds it.
 
 `fused_backward` makes its own tile of grad_hidden, and hands it to the epilogue through L2, since a
-loop cannot index registers. The epilogue's traffic takes about as long as the product, so two
-programs share a processor, and each one's epilogue overlaps the other's product.
+loop cannot index registers. The epilogue's traffic takes about as long as the product, so several
+programs share a processor, and each one's epilogue overlaps another's product.
 """
 
 from typing import NamedTuple

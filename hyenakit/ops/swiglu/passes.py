@@ -18,7 +18,7 @@ def fused_forward(x: Tensor, w12: Tensor, b12: Tensor | None, projections: Tenso
     hidden = x.new_empty(rows, units)
     if rows == 0:
         return hidden
-    tiling = plans.forward_tiling(rows, units, x.device)
+    tiling = plans.fused(x.device).forward
     saved = (None, None) if projections is None else projections.chunk(2, dim=1)
     launch(
         forward_kernels.fused_forward,

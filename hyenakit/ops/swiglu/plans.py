@@ -19,7 +19,7 @@ class Strips(NamedTuple):
 
 
 class Fused(NamedTuple):
-    forward: dict[Tiling, float]  # With the time that each takes for the same work.
+    forward: Tiling
     backward: Tiling
     strips: Strips
 
@@ -37,15 +37,12 @@ class Pointwise(NamedTuple):
 
 
 _HOPPER = Fused(
-    forward={
-        Tiling(128, 128, 64, warps=8, stages=4): 1.0,
-        Tiling(128, 64, 64, warps=4, stages=3, residents=2): 1.1,
-    },
-    backward=Tiling(128, 128, 64, warps=8, stages=3, residents=2),
-    strips=Strips(16, stages=6),
+    forward=Tiling(128, 64, 64, warps=4, stages=3, residents=2),
+    backward=Tiling(128, 128, 32, warps=4, stages=4, residents=3),
+    strips=Strips(8, stages=6),
 )
 _SMALLER_CARDS = Fused(
-    forward={Tiling(128, 64, 32, warps=8, stages=4): 1.0},
+    forward=Tiling(128, 64, 32, warps=8, stages=4),
     backward=Tiling(128, 128, 32, warps=4, stages=3, residents=2),
     strips=Strips(16, stages=4),
 )
@@ -55,14 +52,3 @@ POINTWISE_BACKWARD = Pointwise(64, 128, warps=4), Strips(8, stages=4)
 
 def fused(device: torch.device) -> Fused:
     return _HOPPER if card(device).roomy else _SMALLER_CARDS
-
-
-def forward_tiling(rows: int, units: int, device: torch.device) -> Tiling:
-    """Wide tiles do more in a given time, but narrow ones leave less of the last wave idle."""
-    tilings, processors = fused(device).forward, card(device).processors
-
-    def duration(tiling: Tiling) -> float:
-        per_processor = ceil_div(tiling.tiles(rows, units), processors)
-        return per_processor * tiling.rows * tiling.columns * tilings[tiling]
-
-    return min(tilings, key=duration)

@@ -1,6 +1,5 @@
 """Attention's memory is linear in length."""
 
-
 import pytest
 import torch
 

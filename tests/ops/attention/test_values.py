@@ -29,7 +29,9 @@ CAUSAL, WINDOW = {"causal": True}, {"causal": True, "window": 30}
     ],
 )
 def test_lengths(backend, length, options):
-    batch = 8 if length == 2 else 1  # One query's gradient over two keys may nearly cancel.
+    batch = (
+        (256 if GPU else 8) if length == 2 else 1
+    )  # One query's gradient over two keys may nearly cancel.
     backend.check(*backend.make(length, batch=batch, heads=1), **options)
 
 
