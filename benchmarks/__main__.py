@@ -1,6 +1,7 @@
 """Measure our kernels and layers beside their peers. Needs a GPU with 80 GB of memory."""
 
 import argparse
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -25,7 +26,10 @@ def main() -> None:
     torch.manual_seed(0)
     card = torch.cuda.get_device_name()
     for name in args.suites or SUITES:
-        rows = list(SUITES[name]())
+        rows = []
+        for row in SUITES[name]():
+            rows.append(row)
+            print(report.progress(row), file=sys.stderr, flush=True)  # A suite can take minutes.
         setting = f"{card}, torch {torch.__version__}, Triton {version('triton')}"
         text = f"`python -m benchmarks {name}` on {setting}:\n\n{report.table(rows)}"
         print(text, end="\n\n", flush=True)

@@ -15,6 +15,10 @@ def table(rows: list[Row]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def progress(row: Row) -> str:
+    return "; ".join(f"{column}: {_cell(column, value)}" for column, value in row.items())
+
+
 def _cell(column: str, value: object) -> str:
     if not isinstance(value, float):
         return str(value)
