@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from hyenakit import ops
 from hyenakit.layers.base import Device, Placement, set_backend
 from hyenakit.layers.checks import check_counts, check_divides, check_flags, check_number
+from hyenakit.layers.context import Context
 from hyenakit.layers.mixer import Mixer
 from hyenakit.layers.rotary import rotate
 from hyenakit.layers.streaming import Step, check_room, read_runs, write_runs
@@ -57,9 +58,10 @@ class Attention(Mixer):
         self.out_proj = nn.Linear(d_model, d_model, bias, **placement)
         set_backend(self, backend)
 
-    def _mix(self, x: Tensor, step: Step | None) -> Tensor:
+    def _mix(self, x: Tensor, context: Context) -> Tensor:
         qkv = self.in_proj(x).unflatten(-1, (-1, self.head_dim))
         q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], dim=2)
+        segments, step = context
         seen = None if step is None else step.recall(len(x))
         if self.rotary:
             q, k = rotate(q, k, self.rotary_base, seen)
@@ -72,6 +74,7 @@ class Attention(Mixer):
             v,
             causal=self.causal,
             window=self.window,
+            segments=segments,
             key_lengths=key_lengths,
             backend=self.backends["attention"],
         )

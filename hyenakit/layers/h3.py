@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 from hyenakit.layers.base import Device, Placement, set_backend
 from hyenakit.layers.checks import check_d_state, check_divides
+from hyenakit.layers.context import Context
 from hyenakit.layers.filters import DiagonalSSM, ExplicitFilter
 from hyenakit.layers.mixer import Mixer
 from hyenakit.layers.projection import project_in, project_out
-from hyenakit.layers.streaming import Step
 from hyenakit.ops.dispatch import BackendChoice
 
 
@@ -43,19 +43,19 @@ class H3(Mixer):
         self.out_proj = nn.Linear(d_model, d_model, **placement)
         set_backend(self, backend)
 
-    def _mix(self, x: Tensor, step: Step | None) -> Tensor:
+    def _mix(self, x: Tensor, context: Context) -> Tensor:
         q, k, v = project_in(self.in_proj, x, streams=3, backend=self.backends["projection"])
-        k = self.shift(k, step=step)
+        k = self.shift(k, context=context)
         if self.head_dim == 1:
-            return project_out(self.out_proj, self.ssm(v, pre_gate=k, post_gate=q, step=step))
-        return project_out(self.out_proj, self._heads(q, k, v, step))
+            return project_out(self.out_proj, self.ssm(v, pre_gate=k, post_gate=q, context=context))
+        return project_out(self.out_proj, self._heads(q, k, v, context))
 
-    def _heads(self, q: Tensor, k: Tensor, v: Tensor, step: Step | None) -> Tensor:
+    def _heads(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         """y[j] = sum_i q[i] * ssm(k[i] * v[j]), for i and j within each head."""
         size = {"i": self.head_dim, "j": self.head_dim}
         q, k = (repeat(u, "b (h i) t -> b (h i j) t", **size) for u in (q, k))
         v = repeat(v, "b (h j) t -> b (h i j) t", **size)
-        y = self.ssm(v, pre_gate=k, post_gate=q, step=step)
+        y = self.ssm(v, pre_gate=k, post_gate=q, context=context)
         return reduce(y, "b (h i j) t -> b (h j) t", "sum", **size)
 
     def _empty_state(self, batch: int, max_length: int | None) -> list[Tensor]:

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from hyenakit.layers.base import Device, Placement, set_backend
 from hyenakit.layers.checks import check_counts, check_divides, check_flags, check_number
+from hyenakit.layers.context import Context
 from hyenakit.layers.filters import ExplicitFilter, Filter, ImplicitFilter, ModalFilter
 from hyenakit.layers.mixer import Mixer
 from hyenakit.layers.projection import project_in, project_out
-from hyenakit.layers.streaming import Step
 from hyenakit.ops.dispatch import BackendChoice
 
 SHORT_TAPS = 3
@@ -42,12 +42,12 @@ class GatedConvolution(Mixer):
         self.out_proj = nn.Linear(d_model, d_model, **placement)
         set_backend(self, backend)
 
-    def _mix(self, x: Tensor, step: Step | None) -> Tensor:
+    def _mix(self, x: Tensor, context: Context) -> Tensor:
         streams = project_in(self.in_proj, x, len(self.short_filters), self.backends["projection"])
         q, *ks, v = [
-            short(u, step=step) for short, u in zip(self.short_filters, streams, strict=True)
+            short(u, context=context) for short, u in zip(self.short_filters, streams, strict=True)
         ]
-        return project_out(self.out_proj, self.filter(v, *ks, post_gate=q, step=step))
+        return project_out(self.out_proj, self.filter(v, *ks, post_gate=q, context=context))
 
     def _empty_state(self, batch: int, max_length: int | None) -> list[Tensor]:
         filters: list[Any] = [*self.short_filters, self.filter]

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from hyenakit.layers.base import Layer
 from hyenakit.layers.checks import check_counts
-from hyenakit.layers.padding import as_mask, put_back, real_first
+from hyenakit.layers.context import WHOLE, Context
+from hyenakit.layers.padding import as_mask, as_segments, put_back, real_first
 from hyenakit.layers.streaming import State, Step
-from hyenakit.ops.checks import check_tensor
+from hyenakit.ops.checks import PADDING, check_tensor
 
 
 class Mixer(Layer):
@@ -15,10 +16,19 @@ class Mixer(Layer):
 
     causal = True
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Mix (batch, length, d_model) along its length."""
+    def forward(
+        self, x: Tensor, *, mask: Tensor | None = None, segments: Tensor | None = None
+    ) -> Tensor:
+        """Mix (batch, length, d_model) along its length.
+
+        `mask` is True or 1 at real positions. In `segments`, each run of equal values is a
+        document and -1 is padding. Each is (batch, length), and the output at padding is zero.
+        """
         self._check_sequence(x)
-        return self._mix(x, None)
+        if (segments := as_segments(mask, segments, x)) is None:
+            return self._mix(x, WHOLE)
+        padding = (segments == PADDING)[..., None]
+        return self._mix(x.masked_fill(padding, 0), Context(segments)).masked_fill(padding, 0)
 
     def init_state(self, batch: int, max_length: int | None = None) -> State:
         """The state before the first position. Only a state that grows needs `max_length`."""
@@ -40,12 +50,13 @@ class Mixer(Layer):
         self._check_sequence(x)
         if mask is None:
             step = Step(state, x.new_full((len(x),), x.shape[1], dtype=torch.int64), padded=False)
-            return self._mix(x, step), State(step.kept)
+            return self._mix(x, Context(step=step)), State(step.kept)
         mask = as_mask(mask, x)
         step = Step(state, mask.sum(1), padded=True)
-        return put_back(self._mix(real_first(x, mask), step), mask), State(step.kept)
+        y = self._mix(real_first(x, mask), Context(step=step))
+        return put_back(y, mask), State(step.kept)
 
-    def _mix(self, x: Tensor, step: Step | None) -> Tensor:
+    def _mix(self, x: Tensor, context: Context) -> Tensor:
         raise NotImplementedError
 
     def _empty_state(self, batch: int, max_length: int | None) -> list[Tensor]:

@@ -1,17 +1,27 @@
-"""Moving each row's real positions to its start, where padding cannot reach a causal mixer."""
+"""Masks and segments: checking them, and moving padding out of a causal mixer's way."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hyenakit.ops.checks import check_tensor
+from hyenakit.ops.checks import PADDING, check_segments, check_tensor
 
 
 def as_mask(mask: Any, like: Tensor) -> Tensor:
     """Check a mask for the (batch, length, ...) tensor `like`, and make it boolean."""
     check_tensor("mask", mask, like, kind="any", batch=like.shape[0], length=like.shape[1])
     return mask != 0
+
+
+def as_segments(mask: Any, segments: Any, like: Tensor) -> Tensor | None:
+    """Check whichever of the two is given, and return it as segments."""
+    if mask is not None and segments is not None:
+        raise ValueError("pass mask or segments, not both; in segments, -1 marks padding")
+    if mask is not None:
+        return torch.where(as_mask(mask, like), 0, PADDING)
+    check_segments(segments, like, batch=like.shape[0], length=like.shape[1])
+    return None if segments is None else segments.long()
 
 
 def real_first(x: Tensor, mask: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ from torch.nn import functional as F
 
 from hyenakit.layers.base import Device, Placement, set_backend
 from hyenakit.layers.checks import check_d_state
+from hyenakit.layers.context import Context
 from hyenakit.layers.filters import DiagonalSSM
 from hyenakit.layers.mixer import Mixer
 from hyenakit.layers.projection import project_out
-from hyenakit.layers.streaming import Step
 from hyenakit.ops.dispatch import BackendChoice
 
 
@@ -38,8 +38,8 @@ class S4D(Mixer):
         self.out_proj = nn.Linear(d_model, 2 * d_model, **placement)
         set_backend(self, backend)
 
-    def _mix(self, x: Tensor, step: Step | None) -> Tensor:
-        return F.glu(project_out(self.out_proj, F.gelu(self.ssm(x.mT, step=step))))
+    def _mix(self, x: Tensor, context: Context) -> Tensor:
+        return F.glu(project_out(self.out_proj, F.gelu(self.ssm(x.mT, context=context))))
 
     def _empty_state(self, batch: int, max_length: int | None) -> list[Tensor]:
         return self.ssm.empty_state(batch, self.d_model, max_length)

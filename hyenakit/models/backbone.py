@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from hyenakit.layers import SwiGLU
-from hyenakit.layers.padding import as_mask
+from hyenakit.layers.padding import as_mask, as_segments
 from hyenakit.layers.streaming import State, check_state
+from hyenakit.ops.checks import PADDING
 
 Factory = Callable[[int], nn.Module]
 """Makes a layer of a given width that maps (batch, length, d_model) to the same shape."""
@@ -27,8 +28,8 @@ class Block(nn.Module):
         self.ffn_norm = nn.RMSNorm(d_model, eps=NORM_EPS)
         self.ffn = ffn
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.mixer(self.mixer_norm(x))
+    def forward(self, x: Tensor, **options: Tensor) -> Tensor:
+        x = x + self.mixer(self.mixer_norm(x), **options)
         return x + self.ffn(self.ffn_norm(x))
 
     def advance(self, x: Tensor, state: Any, **options: Tensor) -> tuple[Tensor, Any]:
@@ -76,13 +77,21 @@ class Backbone(nn.Module):
         limits = (getattr(block.mixer, "max_length", None) for block in self.blocks)
         return min((limit for limit in limits if limit is not None), default=None)
 
-    def forward(self, ids: Tensor) -> Tensor:
-        """(batch, length) token ids to (batch, length, d_model) features."""
+    def forward(
+        self, ids: Tensor, *, mask: Tensor | None = None, segments: Tensor | None = None
+    ) -> Tensor:
+        """(batch, length) token ids to (batch, length, d_model) features, zero at padding."""
         check_ids(ids)
+        options, padding = {}, None
+        if (documents := as_segments(mask, segments, ids)) is not None:
+            padding = documents == PADDING
+            options = {"segments": documents} if mask is None else {"mask": ~padding}
+            ids = ids.masked_fill(padding, 0)
         x = self.embedding(ids)
         for block in self.blocks:
-            x = block(x)
-        return self.norm(x)
+            x = block(x, **options)
+        x = self.norm(x)
+        return x if padding is None else x.masked_fill(padding[..., None], 0)
 
     @property
     def streams(self) -> bool:

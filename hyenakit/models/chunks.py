@@ -46,12 +46,9 @@ def advancing(
 
 def whole(backbone: Backbone, ids: Tensor, mask: Tensor | None) -> Tensor:
     """The features from one forward pass."""
-    if mask is None:
-        return backbone(ids)
-    if not all(getattr(block.mixer, "causal", True) for block in backbone.blocks):
-        raise ValueError(
-            "mask needs causal mixers; pass a bidirectional model one length at a time"
-        )
+    if mask is None or not all(getattr(block.mixer, "causal", True) for block in backbone.blocks):
+        return backbone(ids, mask=mask)
+    # Padding at the end reaches no causal mixer, so they need not know of it.
     return put_back(backbone(real_first(ids, mask)), mask)
 
 

@@ -53,9 +53,11 @@ class LanguageModel(nn.Module):
         """Initialise every parameter and buffer afresh, as is needed after `to_empty`."""
         reset_submodules(self)
 
-    def forward(self, ids: Tensor) -> Tensor:
+    def forward(
+        self, ids: Tensor, *, mask: Tensor | None = None, segments: Tensor | None = None
+    ) -> Tensor:
         """(batch, length) token ids to (batch, length, vocab_size) logits."""
-        return self.head(self.backbone(ids))
+        return self.head(self.backbone(ids, mask=mask, segments=segments))
 
     def init_state(self, batch: int, max_length: int | None = None) -> State:
         """The state before the first token. Only a state that grows needs `max_length`."""

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
+
+PADDING = -1  # In `segments`.
 
 
 def check_tensor(
@@ -38,3 +41,9 @@ def check_optional(name: str, x: Tensor | None, like: Tensor, **expected: Any) -
     """`check_tensor` for an argument that may be None."""
     if x is not None:
         check_tensor(name, x, like, **expected)
+
+
+def check_segments(segments: Tensor | None, like: Tensor, **sizes: int) -> None:
+    check_optional("segments", segments, like, kind="integer", **sizes)
+    if segments is not None and segments.dtype == torch.bool:
+        raise TypeError("segments must be integer, got torch.bool; pass torch.where(mask, 0, -1)")

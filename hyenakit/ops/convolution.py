@@ -4,25 +4,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyenakit.ops.checks import check_optional, check_tensor
+from hyenakit.ops.checks import check_optional, check_segments, check_tensor
 from hyenakit.ops.precision import output_dtype, working_dtype
 
 CHUNK = 64  # Positions that one Toeplitz block filters.
 
 
 def prepare_signals(
-    u: Tensor, skip: Tensor | None, pre_gate: Tensor | None, post_gate: Tensor | None
+    u: Tensor,
+    skip: Tensor | None,
+    pre_gate: Tensor | None,
+    post_gate: Tensor | None,
+    segments: Tensor | None,
 ) -> tuple[Tensor, dict[str, Tensor | None]]:
-    """Check the input, skip and gates. Return the input and the gates in the output's dtype."""
+    """Check what every convolution takes. Return u and its keywords, in the output's dtype."""
     check_tensor("u", u, batch=None, channels=None, length=None)
     batch, channels, length = u.shape
     check_optional("skip", skip, u, channels=channels)
+    check_segments(segments, u, batch=batch, length=length)
     dtype = output_dtype(u)
     gates = {"pre_gate": pre_gate, "post_gate": post_gate}
     for name, gate in gates.items():
         check_optional(name, gate, u, batch=batch, channels=channels, length=length)
         gates[name] = None if gate is None else gate.to(dtype)
-    return u.to(dtype), gates
+    return u.to(dtype), gates | {"segments": segments}
 
 
 def check_filter(

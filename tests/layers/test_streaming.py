@@ -1,8 +1,6 @@
 """`advance` over any chunks, padded or not, equals one forward pass of each sequence alone."""
 
-import copy
 import importlib.util
-from functools import partial
 
 import pytest
 import torch
@@ -12,45 +10,14 @@ from torch._dynamo.testing import CompileCounter
 
 from hyenakit import layers
 from hyenakit.ops.dispatch import record_backends
+from tests.layers.mixers import BIDIRECTIONAL, MIXERS, ROOM, build, exact, inputs
 from tests.support import DEVICE, relative_error
 
-WIDTH, ROOM = 8, 200
-MIXERS = {
-    "h3": layers.H3,
-    "h3-heads": partial(layers.H3, d_state=8, head_dim=8),
-    "s4d": layers.S4D,
-    "hyena": partial(layers.Hyena, max_length=ROOM),
-    "hyena-order-3": partial(layers.Hyena, max_length=ROOM, order=3),
-    "hyena-se": partial(layers.HyenaSE, groups=2),
-    "hyena-mr": layers.HyenaMR,
-    "hyena-li": layers.HyenaLI,
-    "attention": partial(layers.Attention, heads=2, kv_heads=1),
-    "attention-local": partial(layers.Attention, heads=2, window=9, bias=True),
-}
 GROWING = ["hyena", "hyena-order-3", "attention"]
 every_mixer = pytest.mark.parametrize("name", MIXERS)
 chunk_sizes = st.lists(st.sampled_from([0, 1, 1, 1, 2, 7, 64, 67]), min_size=1, max_size=5).filter(
     lambda sizes: 0 < sum(sizes) <= ROOM
 )
-
-
-def build(name, width=WIDTH):
-    torch.manual_seed(0)
-    layer = MIXERS[name](width, device=DEVICE)
-    for key, parameter in layer.named_parameters():
-        if key.endswith("bias"):  # A bias of zero would hide padding that leaks.
-            torch.nn.init.normal_(parameter, std=0.3)
-    return layer
-
-
-def inputs(batch, length):
-    return torch.randn(batch, length, WIDTH, device=DEVICE)
-
-
-def exact(layer, x):
-    wide = copy.deepcopy(layer).double()
-    layers.set_backend(wide, "reference")
-    return wide(x.double())
 
 
 def streamed(layer, x, sizes, mask=None):
@@ -163,13 +130,13 @@ def test_a_full_state_refuses_more_and_loses_nothing(name):
         assert relative_error(layer.advance(x[:, 4:], state)[0], exact(layer, x)[:, 4:]) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["hyena", "attention"])
+@pytest.mark.parametrize("name", BIDIRECTIONAL)
 def test_a_bidirectional_layer_refuses(name):
-    layer = MIXERS[name](WIDTH, causal=False, device=DEVICE)
+    layer = build(name)
     with pytest.raises(ValueError, match="causal=False needs the whole sequence"):
         layer.init_state(1, 4)
     with pytest.raises(ValueError, match="causal=False needs the whole sequence"):
-        layer.advance(inputs(1, 4), build(name).init_state(1, 4))
+        layer.advance(inputs(1, 4), build("h3").init_state(1))
 
 
 def test_bad_arguments_are_named():

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -39,6 +41,22 @@ def test_a_model_builds_on_the_meta_device():
         torch.manual_seed(1)
         model.reset_parameters()
     assert torch.equal(empty(ids), direct(ids))
+
+
+def test_packed_and_padded_rows_give_the_logits_of_each_document():
+    mixers = MIXERS | {"both": partial(layers.Hyena, max_length=12, causal=False)}
+    model, ids = small_model(list(mixers), mixers=mixers), random_ids(1, 9)
+    segments = torch.tensor([[-1, 4, 4, 4, 2, 2, 2, 2, 2]], device=DEVICE)
+    logits = model(ids.masked_fill(segments < 0, -100), segments=segments)
+    assert not logits[:, 0].any()
+    assert (
+        relative_error(logits[:, 1:], torch.cat([model(ids[:, 1:4]), model(ids[:, 4:])], 1)) < 1e-4
+    )
+    assert relative_error(model(ids, mask=segments == 4)[:, 1:4], model(ids[:, 1:4])) < 1e-4
+    assert (
+        relative_error(model.embed(ids, mask=segments == 2)[:, 4:], model.backbone(ids[:, 4:]))
+        < 1e-4
+    )
 
 
 def test_a_token_changes_only_its_own_and_later_logits():

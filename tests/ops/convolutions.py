@@ -165,7 +165,7 @@ def exact_output(op, inputs):
 
 
 def _widened(x):
-    if not torch.is_tensor(x):
+    if not torch.is_tensor(x) or x.dtype == torch.int64:
         return x
     wide = x.detach().to(torch.complex128 if x.is_complex() else torch.float64)
     return wide.requires_grad_(x.requires_grad)

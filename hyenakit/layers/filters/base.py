@@ -14,7 +14,7 @@ class Filter(OpCaller):
     """A module that holds a filter's parameters and convolves with it."""
 
     def empty_state(self, batch: int, channels: int, max_length: int | None) -> list[Tensor]:
-        """The tensors that `forward` recalls when it is given a `step`, in that order."""
+        """The tensors that `forward` recalls in a step of `advance`, in that order."""
         raise NotImplementedError
 
     def no_weight_decay(self) -> list[str]:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from hyenakit import ops
 from hyenakit.layers.base import Device, Placement
+from hyenakit.layers.context import WHOLE, Context
 from hyenakit.layers.filters.base import Filter
 from hyenakit.layers.streaming import Step, read_runs
 from hyenakit.ops.convolution import gated
@@ -55,8 +56,9 @@ class ExplicitFilter(Filter):
         pre_gate: Tensor | None = None,
         *,
         post_gate: Tensor | None = None,
-        step: Step | None = None,
+        context: Context = WHOLE,
     ) -> Tensor:
+        segments, step = context
         history = None if step is None else self._swap_history(gated(u, pre_gate), step)
         return ops.fir_conv(
             u,
@@ -66,6 +68,7 @@ class ExplicitFilter(Filter):
             pre_gate=pre_gate,
             post_gate=post_gate,
             history=history,
+            segments=segments,
             backend=self.backends["fir_conv"],
         )
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hyenakit import ops
 from hyenakit.layers.base import Device
+from hyenakit.layers.context import WHOLE, Context
 from hyenakit.layers.filters.base import Float32Filter
 from hyenakit.layers.streaming import Step, check_room, read_runs, write_runs
 from hyenakit.ops.precision import output_dtype
@@ -106,15 +107,16 @@ class ImplicitFilter(Float32Filter):
         u: Tensor,
         *pre_gates: Tensor,
         post_gate: Tensor | None = None,
-        step: Step | None = None,
+        context: Context = WHOLE,
     ) -> Tensor:
         """Gate and convolve u once per stage, then apply `post_gate`."""
+        segments, step = context
         if step is not None:
             u = self._advance(u, pre_gates, step)
             return u if post_gate is None else u * post_gate
         for stage, pre_gate in enumerate(pre_gates):
-            last = stage == len(pre_gates) - 1
-            u = self._convolve(u, stage, pre_gate=pre_gate, post_gate=post_gate if last else None)
+            gate = post_gate if stage == len(pre_gates) - 1 else None
+            u = self._convolve(u, stage, pre_gate=pre_gate, post_gate=gate, segments=segments)
         return u
 
     def _advance(self, u: Tensor, pre_gates: tuple[Tensor, ...], step: Step) -> Tensor:
@@ -130,7 +132,7 @@ class ImplicitFilter(Float32Filter):
             u = read_runs(self._convolve(history.to(u.dtype), stage), 2, seen, length)
         return u
 
-    def _convolve(self, u: Tensor, stage: int, **gates: Any) -> Tensor:
+    def _convolve(self, u: Tensor, stage: int, **options: Any) -> Tensor:
         length, bidirectional = max(u.shape[-1], 1), self.readout.shape[1] == 2
         return ops.fft_conv(
             u,
@@ -138,7 +140,7 @@ class ImplicitFilter(Float32Filter):
             self.skip[stage],
             k_future=self.taps(length, stage, direction=1) if bidirectional else None,
             backend=self.backends["fft_conv"],
-            **gates,
+            **options,
         )
 
     def _range(self, count: int) -> Tensor:

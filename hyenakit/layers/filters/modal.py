@@ -9,10 +9,11 @@ from torch.nn import functional as F
 
 from hyenakit import ops
 from hyenakit.layers.base import Device
+from hyenakit.layers.context import WHOLE, Context
 from hyenakit.layers.filters.base import Float32Filter
-from hyenakit.layers.streaming import Step, read_runs
+from hyenakit.layers.streaming import read_runs
 from hyenakit.ops.convolution import per_channel
-from hyenakit.ops.modal_conv.reference import Poles
+from hyenakit.ops.modal_conv.reference import decay_over
 
 
 class SumOfModes(Float32Filter):
@@ -34,9 +35,9 @@ class SumOfModes(Float32Filter):
         pre_gate: Tensor | None = None,
         *,
         post_gate: Tensor | None = None,
-        step: Step | None = None,
+        context: Context = WHOLE,
     ) -> Tensor:
-        batch, channels, length = u.shape
+        (batch, channels, length), (segments, step) = u.shape, context
         log_poles, residues = self.modes()
         convolve = partial(
             ops.modal_conv,
@@ -46,14 +47,13 @@ class SumOfModes(Float32Filter):
             backend=self.backends["modal_conv"],
         )
         if step is None:
-            return convolve(u, pre_gate=pre_gate, post_gate=post_gate)[0]
+            return convolve(u, pre_gate=pre_gate, post_gate=post_gate, segments=segments)[0]
         first = step.recall(batch, channels, residues.shape[1])
         y, last = convolve(u, pre_gate=pre_gate, post_gate=post_gate, state=first)
         if step.padded:
             # `last` has run on over the padding. Absorb the real inputs again, moved to the end.
             x = F.pad(u if pre_gate is None else u * pre_gate, (length, 0))
-            decay = Poles(log_poles, residues).power(step.counts[:, None, None])
-            decay = decay.repeat_interleave(channels // len(residues), dim=1)
+            decay = decay_over(log_poles, residues, step.counts, channels)
             last = decay * first + convolve(read_runs(x, 2, step.counts, length))[1]
         step.keep(last)
         return y

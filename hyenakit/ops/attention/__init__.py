@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hyenakit.ops.attention import reference, sdpa, triton_backend
-from hyenakit.ops.checks import check_optional, check_tensor
+from hyenakit.ops.checks import check_optional, check_segments, check_tensor
 from hyenakit.ops.dispatch import Arguments, Backend, Op
 from hyenakit.ops.precision import output_dtype
 
@@ -87,9 +87,7 @@ def _prepare(
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"k must have a number of heads that divides q's {heads}, got {kv_heads}")
     check_tensor("v", v, q, batch=batch, keys=keys, kv_heads=kv_heads, value_dim=None)
-    check_optional("segments", segments, q, kind="integer", batch=batch, keys=keys)
-    if segments is not None and segments.dtype == torch.bool:
-        raise TypeError("segments must be integer, got torch.bool; pass torch.where(mask, 0, -1)")
+    check_segments(segments, q, batch=batch, keys=keys)
     check_optional("key_lengths", key_lengths, q, kind="integer", batch=batch)
     if not isinstance(causal, bool):
         raise TypeError(f"causal must be True or False, got {causal!r}")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hyenakit.ops import triton_support
 from hyenakit.ops.attention import plans, sdpa
-from hyenakit.ops.attention.blocks import PADDING
+from hyenakit.ops.checks import PADDING
 from hyenakit.ops.launch import ceil_div
 
 _MAX_LENGTH = 2**29  # Positions, and sums of three of them, are 32-bit.

@@ -5,7 +5,8 @@ from torch import Tensor
 from hyenakit.ops.checks import check_optional
 from hyenakit.ops.convolution import check_filter, prepare_signals
 from hyenakit.ops.dispatch import Arguments, Backend, Op
-from hyenakit.ops.fft_conv import reference, triton_backend
+from hyenakit.ops.documents import with_segments
+from hyenakit.ops.fft_conv import packed, reference, triton_backend
 
 __all__ = ["fft_conv"]
 
@@ -20,6 +21,7 @@ def fft_conv(
     activation: str | None = None,
     dropout_mask: Tensor | None = None,
     k_future: Tensor | None = None,
+    segments: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """post_gate * dropout_mask * activation(conv(x, k) + skip * x), where x = pre_gate * u.
@@ -33,6 +35,8 @@ def fft_conv(
         activation: None, "gelu" (the erf form) or "silu".
         dropout_mask: (batch, channels), already scaled by 1 / (1 - p).
         k_future: (rows, any taps). Tap j weighs x[t + 1 + j], which makes the op bidirectional.
+        segments: integer (batch, length). Each run of equal values is a document that is convolved
+            alone. -1 is padding, where the output is zero.
         backend: "auto", "triton", "reference" or a registered name.
 
     Returns:
@@ -48,6 +52,7 @@ def fft_conv(
         activation=activation,
         dropout_mask=dropout_mask,
         k_future=k_future,
+        segments=segments,
     )
 
 
@@ -61,8 +66,9 @@ def _prepare(
     activation: str | None,
     dropout_mask: Tensor | None,
     k_future: Tensor | None,
+    segments: Tensor | None,
 ) -> Arguments:
-    u, gates = prepare_signals(u, skip, pre_gate, post_gate)
+    u, common = prepare_signals(u, skip, pre_gate, post_gate, segments)
     check_filter("k", k, u)
     check_optional("k_future", k_future, u, rows=k.shape[0], taps=None)
     check_optional(
@@ -71,12 +77,12 @@ def _prepare(
     if activation is not None and activation not in reference.ACTIVATIONS:
         raise ValueError(f"activation must be None, 'gelu' or 'silu', got {activation!r}")
     options = {"activation": activation, "dropout_mask": dropout_mask, "k_future": k_future}
-    return (u, k, skip), gates | options
+    return (u, k, skip), common | options
 
 
 _OP = Op(
     fft_conv,
     _prepare,
-    triton=Backend(triton_backend.fft_conv, triton_backend.refuses),
-    reference=Backend(reference.fft_conv),
+    triton=Backend(with_segments(triton_backend.fft_conv, packed.fft_conv), triton_backend.refuses),
+    reference=Backend(with_segments(reference.fft_conv, packed.fft_conv)),
 )

@@ -5,7 +5,8 @@ from torch import Tensor
 from hyenakit.ops.checks import check_optional
 from hyenakit.ops.convolution import check_filter, prepare_signals
 from hyenakit.ops.dispatch import Arguments, Backend, Op
-from hyenakit.ops.fir_conv import reference, triton_backend
+from hyenakit.ops.documents import with_segments
+from hyenakit.ops.fir_conv import packed, reference, triton_backend
 
 __all__ = ["fir_conv"]
 
@@ -19,6 +20,7 @@ def fir_conv(
     pre_gate: Tensor | None = None,
     post_gate: Tensor | None = None,
     history: Tensor | None = None,
+    segments: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """post_gate * (conv(x, k) + skip * x + bias), where x = pre_gate * u.
@@ -31,13 +33,23 @@ def fir_conv(
         pre_gate, post_gate: shaped like `u`.
         history: (batch, channels, taps - 1), the values of x before the input, oldest first.
             Zero if None.
+        segments: integer (batch, length). Each run of equal values is a document that is convolved
+            alone. -1 is padding, where the output is zero.
         backend: "auto", "triton", "reference" or a registered name.
 
     Returns:
         A tensor shaped like `u`, in its dtype or autocast's.
     """
     return _OP(
-        backend, u, k, skip, bias=bias, pre_gate=pre_gate, post_gate=post_gate, history=history
+        backend,
+        u,
+        k,
+        skip,
+        bias=bias,
+        pre_gate=pre_gate,
+        post_gate=post_gate,
+        history=history,
+        segments=segments,
     )
 
 
@@ -50,18 +62,19 @@ def _prepare(
     pre_gate: Tensor | None,
     post_gate: Tensor | None,
     history: Tensor | None,
+    segments: Tensor | None,
 ) -> Arguments:
-    u, gates = prepare_signals(u, skip, pre_gate, post_gate)
+    u, common = prepare_signals(u, skip, pre_gate, post_gate, segments)
     batch, channels, _ = u.shape
     check_filter("k", k, u)
     check_optional("bias", bias, u, channels=channels)
     check_optional("history", history, u, batch=batch, channels=channels, positions=k.shape[1] - 1)
-    return (u, k, skip), gates | {"bias": bias, "history": history}
+    return (u, k, skip), common | {"bias": bias, "history": history}
 
 
 _OP = Op(
     fir_conv,
     _prepare,
-    triton=Backend(triton_backend.fir_conv, triton_backend.refuses),
-    reference=Backend(reference.fir_conv),
+    triton=Backend(with_segments(triton_backend.fir_conv, packed.fir_conv), triton_backend.refuses),
+    reference=Backend(with_segments(reference.fir_conv, packed.fir_conv)),
 )

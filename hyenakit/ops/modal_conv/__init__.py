@@ -6,7 +6,8 @@ from torch import Tensor
 from hyenakit.ops.checks import check_optional, check_tensor
 from hyenakit.ops.convolution import check_filter, prepare_signals
 from hyenakit.ops.dispatch import Arguments, Backend, Op
-from hyenakit.ops.modal_conv import reference, triton_backend
+from hyenakit.ops.documents import with_segments
+from hyenakit.ops.modal_conv import packed, reference, triton_backend
 from hyenakit.ops.precision import working_dtype
 
 __all__ = ["modal_conv"]
@@ -21,6 +22,7 @@ def modal_conv(
     pre_gate: Tensor | None = None,
     post_gate: Tensor | None = None,
     state: Tensor | None = None,
+    segments: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """post_gate * (conv(x, k) + skip * x), where x = pre_gate * u.
@@ -34,6 +36,8 @@ def modal_conv(
         skip: (channels,).
         pre_gate, post_gate: shaped like `u`.
         state: (batch, channels, modes), as returned for the positions before `u`. Zero if None.
+        segments: integer (batch, length). Each run of equal values is a document that is convolved
+            alone. -1 is padding, where the output is zero.
         backend: "auto", "triton", "reference" or a registered name.
 
     Returns:
@@ -42,7 +46,15 @@ def modal_conv(
         modes are complex (twice as wide for float64 input), and carries gradients.
     """
     return _OP(
-        backend, u, log_poles, residues, skip, pre_gate=pre_gate, post_gate=post_gate, state=state
+        backend,
+        u,
+        log_poles,
+        residues,
+        skip,
+        pre_gate=pre_gate,
+        post_gate=post_gate,
+        state=state,
+        segments=segments,
     )
 
 
@@ -55,8 +67,9 @@ def _prepare(
     pre_gate: Tensor | None,
     post_gate: Tensor | None,
     state: Tensor | None,
+    segments: Tensor | None,
 ) -> Arguments:
-    u, gates = prepare_signals(u, skip, pre_gate, post_gate)
+    u, common = prepare_signals(u, skip, pre_gate, post_gate, segments)
     batch, channels, _ = u.shape
     either = "floating-point or complex"
     check_filter("log_poles", log_poles, u, "modes", either)
@@ -69,12 +82,14 @@ def _prepare(
     # Float64 poles stay so: an error in a pole's phase grows with every position.
     log_poles = log_poles.to(torch.promote_types(log_poles.dtype, dtype))
     state = None if state is None else state.to(dtype)
-    return (u, log_poles, residues.to(dtype), skip), gates | {"state": state}
+    return (u, log_poles, residues.to(dtype), skip), common | {"state": state}
 
 
 _OP = Op(
     modal_conv,
     _prepare,
-    triton=Backend(triton_backend.modal_conv, triton_backend.refuses),
-    reference=Backend(reference.modal_conv),
+    triton=Backend(
+        with_segments(triton_backend.modal_conv, packed.modal_conv), triton_backend.refuses
+    ),
+    reference=Backend(with_segments(reference.modal_conv, packed.modal_conv)),
 )

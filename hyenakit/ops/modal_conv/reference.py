@@ -53,8 +53,6 @@ class Poles:
 
     def power(self, exponent: int | Tensor) -> Tensor:
         """(rows, modes), broadcast against a tensor of exponents."""
-        if isinstance(exponent, Tensor):
-            exponent = exponent.to(self.logs.device)
         return self._exp(self.logs * exponent)
 
     def powers(self) -> Tensor:
@@ -65,6 +63,12 @@ class Poles:
 
     def _exp(self, logs: Tensor) -> Tensor:
         return logs.exp().to(self.like.dtype).to(self.like.device)
+
+
+def decay_over(log_poles: Tensor, residues: Tensor, steps: Tensor, channels: int) -> Tensor:
+    """What each sample's number of `steps` multiplies its state by: (batch, channels, modes)."""
+    poles = Poles(per_channel(log_poles, channels), residues)
+    return poles.power(steps.to(poles.logs.device)[:, None, None])
 
 
 def _advance(state: Tensor, x: Tensor, powers: Tensor) -> Tensor:

@@ -1,0 +1,17 @@
+"""What a mixer's parts need to know of the call that they serve."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hyenakit.layers.streaming import Step
+
+
+class Context(NamedTuple):
+    """`forward` may bring segments and `advance` brings a step; no call has both."""
+
+    segments: Tensor | None = None
+    step: Step | None = None
+
+
+WHOLE = Context()

@@ -1,0 +1,46 @@
+"""The mixers that the streaming and packing tests share."""
+
+import copy
+from functools import partial
+
+import torch
+
+from hyenakit import layers
+from tests.support import DEVICE
+
+WIDTH, ROOM = 8, 200
+MIXERS = {
+    "h3": layers.H3,
+    "h3-heads": partial(layers.H3, d_state=8, head_dim=8),
+    "s4d": layers.S4D,
+    "hyena": partial(layers.Hyena, max_length=ROOM),
+    "hyena-order-3": partial(layers.Hyena, max_length=ROOM, order=3),
+    "hyena-se": partial(layers.HyenaSE, groups=2),
+    "hyena-mr": layers.HyenaMR,
+    "hyena-li": layers.HyenaLI,
+    "attention": partial(layers.Attention, heads=2, kv_heads=1),
+    "attention-local": partial(layers.Attention, heads=2, window=9, bias=True),
+}
+BIDIRECTIONAL = {
+    "hyena-bidirectional": partial(MIXERS["hyena"], causal=False),
+    "attention-bidirectional": partial(MIXERS["attention"], causal=False),
+}
+
+
+def build(name, width=WIDTH):
+    torch.manual_seed(0)
+    layer = (MIXERS | BIDIRECTIONAL)[name](width, device=DEVICE)
+    for key, parameter in layer.named_parameters():
+        if key.endswith("bias"):  # A bias of zero would hide padding that leaks.
+            torch.nn.init.normal_(parameter, std=0.3)
+    return layer
+
+
+def inputs(batch, length):
+    return torch.randn(batch, length, WIDTH, device=DEVICE)
+
+
+def exact(layer, x):
+    wide = copy.deepcopy(layer).double()
+    layers.set_backend(wide, "reference")
+    return wide(x.double())
