@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import peers, report
+from benchmarks import peers, report, swiglu
 from benchmarks.__main__ import SUITES
 from tests.support import ROOT, TOLERANCE
 
@@ -44,3 +44,13 @@ def test_a_table_replaces_only_its_own_section(tmp_path):
 @pytest.mark.parametrize("suite", SUITES)
 def test_every_suite_has_its_section_in_the_docs(suite):
     assert f"<!-- {suite} -->\n" in (ROOT / "docs" / "performance.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_swiglu_benchmark_compares_like_with_like(autocast):
+    with torch.compiler.set_stance("force_eager"):
+        problem = swiglu.swiglu_problem((43, 32, 48), autocast, "cpu", backends=["auto"])
+        assert set(problem.peers) == {"eager", "torch.compile", "hyenakit auto"}
+        for name, peer in problem.peers.items():
+            assert 0 < problem.error(name) < 2 * TOLERANCE[problem.grad.dtype]
+            assert all(grad.abs().sum() > 0 for grad in peer.with_backward(problem.grad)())

@@ -1,3 +1,5 @@
+from collections import defaultdict
+
 import pytest
 
 from hyenakit.ops.launch import Card
@@ -17,3 +19,19 @@ def small_card(monkeypatch):
     monkeypatch.setattr(Card, "roomy", property(lambda card: bool(asked.append(card))))
     yield
     assert asked, "no plan depended on the card"
+
+
+@pytest.fixture
+def variants(monkeypatch):
+    """The compiled variants of each kernel that the test launches."""
+    from triton.runtime.jit import JITFunction
+
+    launch, seen = JITFunction.run, defaultdict(set)
+
+    def spy(kernel, *args, **kwargs):
+        compiled = launch(kernel, *args, **kwargs)
+        seen[compiled.name].add(compiled.hash)
+        return compiled
+
+    monkeypatch.setattr(JITFunction, "run", spy)
+    return seen

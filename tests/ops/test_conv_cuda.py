@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from collections import defaultdict
 
 import pytest
 import torch
@@ -92,17 +91,7 @@ def test_a_gpu_that_is_not_the_current_one(op, backend):
 
 
 @backends(slice(-1, None), ["triton"])
-def test_fifty_lengths_need_a_handful_of_compiles(op, backend, monkeypatch):
-    from triton.runtime.jit import JITFunction
-
-    launch, variants = JITFunction.run, defaultdict(set)
-
-    def spy(kernel, *args, **kwargs):
-        compiled = launch(kernel, *args, **kwargs)
-        variants[compiled.name].add(compiled.hash)
-        return compiled
-
-    monkeypatch.setattr(JITFunction, "run", spy)
+def test_fifty_lengths_need_a_handful_of_compiles(op, backend, variants):
     for length in range(170, 220):
         inputs = make(op, backend.dtype, 3, 3, length)
         outputs = run(op, backend, inputs)

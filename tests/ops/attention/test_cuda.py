@@ -1,7 +1,5 @@
 """What only a GPU can show of attention: graphs, streams, devices, races and huge tensors."""
 
-from collections import defaultdict
-
 import pytest
 import torch
 
@@ -71,17 +69,7 @@ def test_gradients_are_the_same_bit_for_bit(length, biased):
 
 
 @triton_only
-def test_fifty_lengths_need_a_handful_of_compiles(monkeypatch):
-    from triton.runtime.jit import JITFunction
-
-    launch, variants = JITFunction.run, defaultdict(set)
-
-    def spy(kernel, *args, **kwargs):
-        compiled = launch(kernel, *args, **kwargs)
-        variants[compiled.name].add(compiled.hash)
-        return compiled
-
-    monkeypatch.setattr(JITFunction, "run", spy)
+def test_fifty_lengths_need_a_handful_of_compiles(variants):
     for length in range(230, 280):
         TRITON.run(*TRITON.make(length), causal=True).sum().backward()
     assert 1 <= max(map(len, variants.values())) <= 2
