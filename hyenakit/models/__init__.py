@@ -3,6 +3,6 @@
 from hyenakit.models.backbone import Backbone
 from hyenakit.models.language_model import LanguageModel
 from hyenakit.models.loading import load
-from hyenakit.models.tokenizer import ByteTokenizer
+from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer
 
-__all__ = ["Backbone", "ByteTokenizer", "LanguageModel", "load"]
+__all__ = ["Backbone", "ByteTokenizer", "JsonTokenizer", "LanguageModel", "load"]

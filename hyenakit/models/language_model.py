@@ -19,7 +19,7 @@ from hyenakit.models import chunks, saving
 from hyenakit.models.backbone import Backbone, Factory, check_ids
 from hyenakit.models.decoding import continuation
 from hyenakit.models.sampling import Sampler
-from hyenakit.models.tokenizer import ByteTokenizer
+from hyenakit.models.tokenizer import ByteTokenizer, Tokenizer
 
 _LOGITS_AT_ONCE = 2**25
 
@@ -29,7 +29,7 @@ class LanguageModel(nn.Module):
 
     `mixers` maps names to factories, such as `partial(Attention, heads=4)`. `pattern` lists the
     name of each block's mixer, and repeats over `depth`. A vocabulary of 256 is taken to be bytes;
-    with any other, `tokenizer` is None.
+    with any other, `tokenizer` is None until you assign one.
     """
 
     def __init__(
@@ -47,7 +47,8 @@ class LanguageModel(nn.Module):
             vocab_size, d_model, depth, mixers=mixers, pattern=pattern, ffn=ffn
         )
         self.head = nn.Linear(d_model, vocab_size, bias=False)
-        self.tokenizer = ByteTokenizer() if vocab_size == ByteTokenizer.vocab_size else None
+        is_bytes = vocab_size == ByteTokenizer.vocab_size
+        self.tokenizer: Tokenizer | None = ByteTokenizer() if is_bytes else None
 
     def reset_parameters(self) -> None:
         """Initialise every parameter and buffer afresh, as is needed after `to_empty`."""
@@ -139,10 +140,10 @@ class LanguageModel(nn.Module):
         return chunks.pooled(pieces, torch.ones_like(ids).bool() if mask is None else mask, pool)
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """Write config.json and model.safetensors, for `hyenakit.load`."""
+        """Write config.json, model.safetensors and any tokenizer.json, for `hyenakit.load`."""
         config = saving.describe("LanguageModel", self.backbone, self.tokenizer)
         saving.check_loadable(self, self._rebuilt())
-        saving.write(Path(folder).expanduser(), config, self)
+        saving.write(Path(folder).expanduser(), config, self, self.tokenizer)
 
     def _rebuilt(self) -> "LanguageModel":
         """The model that `load` would build, without memory."""

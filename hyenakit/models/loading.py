@@ -14,11 +14,14 @@ from torch import nn
 from hyenakit.errors import InputError
 from hyenakit.models.backbone import Factory
 from hyenakit.models.language_model import LanguageModel
-from hyenakit.models.saving import CONFIG, CUSTOM, LAYERS, WEIGHTS, read_config
-from hyenakit.models.tokenizer import ByteTokenizer
+from hyenakit.models.saving import CONFIG, CUSTOM, LAYERS, TOKENIZER, WEIGHTS, read_config
+from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer
 
 MODELS = {"LanguageModel": LanguageModel}
-TOKENIZERS = {"bytes": ByteTokenizer}
+TOKENIZERS = {
+    "bytes": lambda folder: ByteTokenizer(),
+    "json": lambda folder: JsonTokenizer.from_file(folder / TOKENIZER),
+}
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
 
 
@@ -40,7 +43,7 @@ def load(
     config = read_config(folder)
     try:
         with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's random stream alone.
-            model = _build(config, mixers or {}, ffn)
+            model = _build(folder, config, mixers or {}, ffn)
     except KeyError as error:
         raise InputError(f"cannot load {folder}: {CONFIG} lacks the key {error}") from error
     except (TypeError, ValueError) as error:
@@ -62,7 +65,7 @@ def _check_folder(folder: Path) -> None:
 
 
 def _build(
-    config: dict[str, Any], own_mixers: Mapping[str, Factory], own_ffn: Factory | None
+    folder: Path, config: dict[str, Any], own_mixers: Mapping[str, Factory], own_ffn: Factory | None
 ) -> LanguageModel:
     keywords = {key: value for key, value in config.items() if not key.startswith("format")}
     cls = _look_up(MODELS, keywords.pop("kind"))
@@ -75,7 +78,7 @@ def _build(
     }
     saved_ffn = keywords.pop("ffn")
     model = cls(**keywords, mixers=mixers, ffn=own_ffn or _factory(saved_ffn, "ffn=factory"))
-    model.tokenizer = None if tokenizer is None else _look_up(TOKENIZERS, tokenizer["kind"])()
+    model.tokenizer = None if tokenizer is None else _look_up(TOKENIZERS, tokenizer["kind"])(folder)
     return model.to(dtype)
 
 

@@ -1,4 +1,4 @@
-"""The saved form of a model: a folder with config.json and model.safetensors."""
+"""The saved form of a model: a folder with config.json, model.safetensors, any tokenizer.json."""
 
 import json
 import os
@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from hyenakit import layers
 from hyenakit.errors import InputError
 from hyenakit.models.backbone import Backbone
-from hyenakit.models.tokenizer import ByteTokenizer
+from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer, Tokenizer
 
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 FORMAT, FORMAT_VERSION = "hyenakit", 1
 
 # The only classes that a saved file can name.
@@ -35,10 +35,8 @@ LAYERS: dict[str, Any] = {
 CUSTOM = "custom"
 
 
-def describe(kind: str, backbone: Backbone, tokenizer: ByteTokenizer | None) -> dict[str, Any]:
+def describe(kind: str, backbone: Backbone, tokenizer: Tokenizer | None) -> dict[str, Any]:
     """The contents of config.json."""
-    if not isinstance(tokenizer, ByteTokenizer | None):
-        raise TypeError(f"only a ByteTokenizer can be saved, got a {type(tokenizer).__name__}")
     mixers: dict[str, list[Any]] = {name: [] for name in backbone.pattern}
     for name, block in zip(cycle(backbone.pattern), backbone.blocks):
         mixers[name].append(block.mixer)
@@ -47,7 +45,7 @@ def describe(kind: str, backbone: Backbone, tokenizer: ByteTokenizer | None) -> 
         "format_version": FORMAT_VERSION,
         "kind": kind,
         "dtype": str(backbone.embedding.weight.dtype).removeprefix("torch."),
-        "tokenizer": None if tokenizer is None else {"kind": "bytes"},
+        "tokenizer": None if tokenizer is None else _describe_tokenizer(tokenizer),
         "vocab_size": backbone.vocab_size,
         "d_model": backbone.d_model,
         "depth": backbone.depth,
@@ -55,6 +53,14 @@ def describe(kind: str, backbone: Backbone, tokenizer: ByteTokenizer | None) -> 
         "mixers": {name: _describe_alike(name, alike) for name, alike in mixers.items()},
         "ffn": _describe_alike("ffn", [block.ffn for block in backbone.blocks]),
     }
+
+
+def _describe_tokenizer(tokenizer: Tokenizer) -> dict[str, str]:
+    if not isinstance(tokenizer, Tokenizer):
+        raise TypeError(
+            f"only a ByteTokenizer or a JsonTokenizer can be saved, got {type(tokenizer).__name__}"
+        )
+    return {"kind": "bytes" if isinstance(tokenizer, ByteTokenizer) else "json"}
 
 
 def _describe_alike(name: str, alike: list[Any]) -> dict[str, Any]:
@@ -108,23 +114,29 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def write(folder: Path, config: dict[str, Any], model: nn.Module) -> None:
+def write(
+    folder: Path, config: dict[str, Any], model: nn.Module, tokenizer: Tokenizer | None
+) -> None:
     """Save into `folder`. A model already there is replaced only once the new one is on disk."""
     if (folder / CONFIG).exists():
         try:
             read_config(folder)
         except InputError as error:
             raise FileExistsError(f"will not save over another file: {error}") from error
+    texts = {CONFIG: json.dumps(config, indent=2) + "\n"}
+    if isinstance(tokenizer, JsonTokenizer):
+        texts[TOKENIZER] = tokenizer.definition
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder, prefix=".saving-") as temporary:
         staging = Path(temporary)
-        (staging / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        for name, text in texts.items():
+            (staging / name).write_text(text, encoding="utf-8")
         _write_weights(model, staging / WEIGHTS)
         shutil.copymode(staging / CONFIG, staging / WEIGHTS)  # safetensors ignores the umask.
-        for name in (CONFIG, WEIGHTS):
+        for name in (*texts, WEIGHTS):
             with (staging / name).open("r+b") as file:
                 os.fsync(file.fileno())
-        _move_into_place(staging, folder)
+        _move_into_place(staging, folder, list(texts))
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -144,13 +156,14 @@ def _write_weights(model: nn.Module, path: Path) -> None:
     save_file(tensors, path, metadata=ties or None)
 
 
-def _move_into_place(staging: Path, folder: Path) -> None:
-    previous = staging / "previous.json"
-    if (folder / CONFIG).exists():
-        shutil.copy(folder / CONFIG, previous)
+def _move_into_place(staging: Path, folder: Path, texts: list[str]) -> None:
+    previous = [name for name in texts if (folder / name).exists()]
+    for name in previous:
+        shutil.copy(folder / name, staging / f"previous-{name}")
     try:
-        (staging / CONFIG).replace(folder / CONFIG)
-        (staging / WEIGHTS).replace(folder / WEIGHTS)
+        for name in (*texts, WEIGHTS):
+            (staging / name).replace(folder / name)
     finally:
-        if (staging / WEIGHTS).exists() and previous.exists():
-            previous.replace(folder / CONFIG)  # The old weights are still there, and need it.
+        if (staging / WEIGHTS).exists():  # The old weights are still there, and need their files.
+            for name in previous:
+                (staging / f"previous-{name}").replace(folder / name)

@@ -2,11 +2,12 @@
 
 from functools import partial
 
+import tokenizers
 import torch
 from torch import nn
 
 from hyenakit import layers
-from hyenakit.models import LanguageModel
+from hyenakit.models import JsonTokenizer, LanguageModel
 from tests.support import DEVICE
 
 MIXERS = {
@@ -37,6 +38,20 @@ def small_model(pattern=tuple(MIXERS), *, vocab_size=256, depth=None, mixers=MIX
     depth = depth or len(pattern)
     model = LanguageModel(vocab_size, 8, depth, mixers=mixers, pattern=pattern, **keywords)
     return model.to(DEVICE).eval()
+
+
+def word_tokenizer(*words):
+    """Ids 0 and 1 are <s> and <unk>. Its definition asks to add <s>, to truncate and to pad."""
+    vocabulary = {word: i for i, word in enumerate(["<s>", "<unk>", *words])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 0)]
+    )
+    tokenizer.enable_truncation(2)
+    tokenizer.enable_padding(length=8)
+    return JsonTokenizer(tokenizer.to_str())
 
 
 def random_ids(batch=2, length=9, vocab_size=256):

@@ -11,7 +11,7 @@ import hyenakit
 from hyenakit import layers
 from hyenakit.errors import InputError
 from hyenakit.models import saving
-from tests.models.builders import RunningMean, random_ids, small_model
+from tests.models.builders import RunningMean, random_ids, small_model, word_tokenizer
 from tests.support import DEVICE
 
 
@@ -123,9 +123,13 @@ def test_saving_again_replaces_the_model_and_nothing_else(tmp_path):
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
 
 
-@pytest.mark.parametrize("failing", ["writing", "config.json", "model.safetensors"])
+@pytest.mark.parametrize(
+    "failing", ["writing", "config.json", "tokenizer.json", "model.safetensors"]
+)
 def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch, failing):
-    small_model(["h3"]).save(tmp_path)
+    old, new = small_model(["h3"]), small_model(["se"])
+    old.tokenizer, new.tokenizer = word_tokenizer("old"), word_tokenizer("new")
+    old.save(tmp_path)
     before, replace = contents(tmp_path), Path.replace
 
     def write_half(tensors, filename, metadata):
@@ -141,7 +145,7 @@ def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch, failing):
     if failing == "writing":
         monkeypatch.setattr(saving, "save_file", write_half)
     with pytest.raises(OSError, match="disk failed"):
-        small_model(["se"]).save(tmp_path)
+        new.save(tmp_path)
     assert contents(tmp_path) == before
 
 
