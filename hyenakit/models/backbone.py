@@ -1,6 +1,7 @@
 """The stack of residual blocks that turns token ids into features."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -8,23 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from hyenakit.layers import SwiGLU
+from hyenakit.layers.checks import check_number
 from hyenakit.layers.padding import as_mask
 from hyenakit.layers.streaming import State, check_state
 
 Factory = Callable[[int], nn.Module]
 """Makes a layer of a given width that maps (batch, length, d_model) to the same shape."""
 
+NORMS = {"rms": nn.RMSNorm, "layer": nn.LayerNorm}
 NORM_EPS = 1e-5
 
 
 class Block(nn.Module):
     """A mixer along the length, then a feed-forward layer, each on a normalised residual branch."""
 
-    def __init__(self, d_model: int, mixer: nn.Module, ffn: nn.Module) -> None:
+    def __init__(self, d_model: int, mixer: nn.Module, ffn: nn.Module, norm: Factory) -> None:
         super().__init__()
-        self.mixer_norm = nn.RMSNorm(d_model, eps=NORM_EPS)
+        self.mixer_norm = norm(d_model)
         self.mixer: Any = mixer
-        self.ffn_norm = nn.RMSNorm(d_model, eps=NORM_EPS)
+        self.ffn_norm = norm(d_model)
         self.ffn = ffn
 
     def forward(self, x: Tensor) -> Tensor:
@@ -49,6 +52,8 @@ class Backbone(nn.Module):
         mixers: Mapping[str, Factory],
         pattern: Sequence[str],
         ffn: Factory = SwiGLU,
+        norm: str = "rms",
+        norm_eps: float = NORM_EPS,
     ) -> None:
         super().__init__()
         for name, size in {"vocab_size": vocab_size, "d_model": d_model, "depth": depth}.items():
@@ -61,14 +66,19 @@ class Backbone(nn.Module):
                 raise ValueError(
                     f"pattern has an unknown mixer {name!r}; choose from {', '.join(mixers)}"
                 )
+        if norm not in NORMS:
+            raise ValueError(f"norm must be 'rms' or 'layer', got {norm!r}")
+        check_number("norm_eps", norm_eps, minimum=0)
+        make_norm = partial(NORMS[norm], eps=norm_eps)
+        self.norm_kind, self.norm_eps = norm, norm_eps
         self.vocab_size, self.d_model, self.depth = vocab_size, d_model, depth
         self.pattern = tuple(pattern[:depth])
         self.embedding = nn.Embedding(vocab_size, d_model)
         self.blocks = nn.ModuleList(
-            Block(d_model, mixers[name](d_model), ffn(d_model))
+            Block(d_model, mixers[name](d_model), ffn(d_model), make_norm)
             for name in islice(cycle(pattern), depth)
         )
-        self.norm = nn.RMSNorm(d_model, eps=NORM_EPS)
+        self.norm = make_norm(d_model)
 
     @property
     def max_length(self) -> int | None:

@@ -16,7 +16,7 @@ from hyenakit.layers.checks import check_counts
 from hyenakit.layers.padding import as_mask
 from hyenakit.layers.streaming import State
 from hyenakit.models import chunks, saving
-from hyenakit.models.backbone import Backbone, Factory, check_ids
+from hyenakit.models.backbone import NORM_EPS, Backbone, Factory, check_ids
 from hyenakit.models.decoding import continuation
 from hyenakit.models.sampling import Sampler
 from hyenakit.models.tokenizer import ByteTokenizer, Tokenizer
@@ -29,7 +29,7 @@ class LanguageModel(nn.Module):
 
     `mixers` maps names to factories, such as `partial(Attention, heads=4)`. `pattern` lists the
     name of each block's mixer, and repeats over `depth`. A vocabulary of 256 is taken to be bytes;
-    with any other, `tokenizer` is None until you assign one.
+    with any other, `tokenizer` is None until you assign one. `norm` is "rms" or "layer".
     """
 
     def __init__(
@@ -41,10 +41,19 @@ class LanguageModel(nn.Module):
         mixers: Mapping[str, Factory],
         pattern: Sequence[str],
         ffn: Factory = SwiGLU,
+        norm: str = "rms",
+        norm_eps: float = NORM_EPS,
     ) -> None:
         super().__init__()
         self.backbone = Backbone(
-            vocab_size, d_model, depth, mixers=mixers, pattern=pattern, ffn=ffn
+            vocab_size,
+            d_model,
+            depth,
+            mixers=mixers,
+            pattern=pattern,
+            ffn=ffn,
+            norm=norm,
+            norm_eps=norm_eps,
         )
         self.head = nn.Linear(d_model, vocab_size, bias=False)
         is_bytes = vocab_size == ByteTokenizer.vocab_size
@@ -86,7 +95,8 @@ class LanguageModel(nn.Module):
 
         A row that has drawn `stop_token` repeats it, and generation ends once every row has.
         The prompt must fit in `backbone.max_length`. Once the text outgrows that, each token is
-        predicted from the `max_length` tokens before it.
+        predicted from the `max_length` tokens before it. Ids past the tokenizer's, which only pad
+        the embedding, are never drawn.
         """
         mask = self._checked(ids, mask)
         if ids.shape[1] == 0 or (mask is not None and not mask.any(dim=1).all()):
@@ -95,7 +105,8 @@ class LanguageModel(nn.Module):
         if stop_token is not None and not 0 <= stop_token < self.backbone.vocab_size:
             raise ValueError(f"stop_token must be an id of the vocabulary, got {stop_token}")
         generator = None if seed is None else torch.Generator(ids.device).manual_seed(seed)
-        sample = Sampler(temperature, top_k, top_p, generator)
+        vocab_size = None if self.tokenizer is None else self.tokenizer.vocab_size
+        sample = Sampler(temperature, top_k, top_p, generator, vocab_size)
         columns, stopped = [ids], ids.new_zeros(len(ids), 1, dtype=torch.bool)
         for token in continuation(self.backbone, self.head, ids, mask, max_new_tokens, sample):
             if stop_token is not None:
@@ -156,7 +167,9 @@ class LanguageModel(nn.Module):
         sizes = backbone.vocab_size, backbone.d_model, backbone.depth
         ffn = partial(saving.blank, blocks[0].ffn)
         with torch.device("meta"):
-            return LanguageModel(*sizes, mixers=mixers, pattern=backbone.pattern, ffn=ffn)
+            return LanguageModel(
+                *sizes, mixers=mixers, pattern=backbone.pattern, ffn=ffn, norm=backbone.norm_kind
+            )
 
     def _checked(self, ids: Tensor, mask: Tensor | None) -> Tensor | None:
         """Check an input, and return its mask as booleans."""

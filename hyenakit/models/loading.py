@@ -1,6 +1,7 @@
-"""Rebuilding a model from its folder."""
+"""Rebuilding a model from its files."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -12,15 +13,24 @@ from safetensors.torch import load_model
 from torch import nn
 
 from hyenakit.errors import InputError
+from hyenakit.models import importers
 from hyenakit.models.backbone import Factory
 from hyenakit.models.language_model import LanguageModel
-from hyenakit.models.saving import CONFIG, CUSTOM, LAYERS, TOKENIZER, WEIGHTS, read_config
-from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer
+from hyenakit.models.saving import (
+    CONFIG,
+    CUSTOM,
+    LAYERS,
+    TOKENIZER,
+    WEIGHTS,
+    read_config,
+    read_json,
+)
+from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer, Tokenizer
 
 MODELS = {"LanguageModel": LanguageModel}
 TOKENIZERS = {
     "bytes": lambda folder: ByteTokenizer(),
-    "json": lambda folder: JsonTokenizer.from_file(folder / TOKENIZER),
+    "json": lambda folder: JsonTokenizer.from_file(_required(folder, TOKENIZER)),
 }
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
 
@@ -32,36 +42,72 @@ def load(
     dtype: torch.dtype | None = None,
     mixers: Mapping[str, Factory] | None = None,
     ffn: Factory | None = None,
+    heads: int | None = None,
+    tokenizer: Tokenizer | str | PathLike[str] | None = None,
 ) -> LanguageModel:
-    """Load a saved model in eval mode: by default on the CPU, in the dtype it was saved in.
+    """Load a model in eval mode, by default on the CPU.
+
+    `path` is a folder that `save` wrote, a Hugging Face HyenaDNA or Llama folder, or an original
+    H3 model.pt. Ours default to the dtype they were saved in, and the others to float32.
 
     A file cannot name code to run. If the model has layers of your own, pass their factories
-    again: `mixers` by the names they were saved under, and `ffn`.
+    again: `mixers` by the names they were saved under, and `ffn`. An H3 file records neither the
+    `heads` of its attention nor its `tokenizer`, which may be the path of a tokenizer.json.
     """
-    folder = Path(path).expanduser()
-    _check_folder(folder)
-    config = read_config(folder)
-    try:
-        with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's random stream alone.
-            model = _build(folder, config, mixers or {}, ffn)
-    except KeyError as error:
-        raise InputError(f"cannot load {folder}: {CONFIG} lacks the key {error}") from error
-    except (TypeError, ValueError) as error:
-        raise InputError(f"cannot load {folder}: {error}") from error
-    _load_weights(model, folder / WEIGHTS)
+    path = Path(path).expanduser()
+    if path.is_file():
+        _check_unused("an H3 file", mixers=mixers, ffn=ffn)
+        with _explained(path):
+            model = importers.load_h3(path, heads, tokenizer, dtype or torch.float32)
+    elif "model_type" in (config := read_json(_required(path, CONFIG))):
+        _check_unused(
+            "a Hugging Face folder", mixers=mixers, ffn=ffn, heads=heads, tokenizer=tokenizer
+        )
+        with _explained(path):
+            model = _importer(config["model_type"])(path, config, dtype or torch.float32)
+    else:
+        _check_unused("a hyenakit folder", heads=heads, tokenizer=tokenizer)
+        # Building draws initial weights, which must not move the caller's random stream.
+        with _explained(path), torch.random.fork_rng(devices=[]):
+            model = _build(path, read_config(path), mixers or {}, ffn)
+        _load_weights(model, _required(path, WEIGHTS))
     return model.to(device=device, dtype=dtype).eval()
 
 
-def _check_folder(folder: Path) -> None:
+def _required(folder: Path, name: str) -> Path:
     if not folder.exists():
         raise FileNotFoundError(f"no model at {folder}: it does not exist")
-    if not folder.is_dir():
-        raise InputError(f"{folder} is a file; a model is a folder with {CONFIG} and {WEIGHTS}")
-    for name in (CONFIG, WEIGHTS):
-        if not (folder / name).is_file():
-            inner = folder / "model"
-            hint = f"; did you mean {inner}?" if (inner / CONFIG).is_file() else ""
-            raise FileNotFoundError(f"no model at {folder}: {name} is missing{hint}")
+    if not (folder / name).is_file():
+        inner = [path for path in (folder / "model", folder / "model.pt") if path.exists()]
+        hint = f"; did you mean {inner[0]}?" if inner else ""
+        raise FileNotFoundError(f"no model at {folder}: {name} is missing{hint}")
+    return folder / name
+
+
+def _check_unused(source: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise InputError(f"{name}= does not apply to {source}")
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    """Report what a checkpoint's settings and shapes break as a fault of that checkpoint."""
+    try:
+        yield
+    except InputError:
+        raise
+    except KeyError as error:
+        raise InputError(f"cannot load {path}: it lacks the key {error}") from error
+    except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"cannot load {path}: {error}") from error
+
+
+def _importer(model_type: str) -> Callable[..., LanguageModel]:
+    if model_type not in importers.MODEL_TYPES:
+        known = " and ".join(importers.MODEL_TYPES)
+        raise ValueError(f"its model_type is {model_type!r}, and hyenakit imports only {known}")
+    return importers.MODEL_TYPES[model_type]
 
 
 def _build(

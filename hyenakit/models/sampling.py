@@ -17,6 +17,7 @@ class Sampler:
     top_k: int | None = None
     top_p: float | None = None
     generator: torch.Generator | None = None
+    vocab_size: int | None = None  # Any later logits are padding.
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -28,6 +29,7 @@ class Sampler:
 
     def __call__(self, logits: Tensor) -> Tensor:
         """(batch, vocab_size) logits to (batch, 1) ids."""
+        logits = logits[:, : self.vocab_size]
         if self.temperature == 0:
             return logits.argmax(dim=-1, keepdim=True)
         logits = (logits.float() - logits.amax(dim=-1, keepdim=True)) / self.temperature

@@ -52,6 +52,8 @@ def describe(kind: str, backbone: Backbone, tokenizer: Tokenizer | None) -> dict
         "pattern": list(backbone.pattern),
         "mixers": {name: _describe_alike(name, alike) for name, alike in mixers.items()},
         "ffn": _describe_alike("ffn", [block.ffn for block in backbone.blocks]),
+        "norm": backbone.norm_kind,
+        "norm_eps": backbone.norm_eps,
     }
 
 
@@ -94,14 +96,21 @@ def _describe_layer(layer: Any) -> dict[str, Any]:
     return {"kind": CUSTOM}
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        contents = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is truncated or is not JSON: {error}") from error
+    if not isinstance(contents, dict):
+        raise InputError(f"{path} is not a JSON object")
+    return contents
+
+
 def read_config(folder: Path) -> dict[str, Any]:
     """A folder's config.json, if it is ours and in a format that this version reads."""
     path = folder / CONFIG
-    try:
-        config = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is truncated or is not JSON: {error}") from error
-    if not isinstance(config, dict) or config.get("format") != FORMAT:
+    config = read_json(path)
+    if config.get("format") != FORMAT:
         raise InputError(f"{path} is not the config of a hyenakit model")
     version = config.get("format_version")
     if not isinstance(version, int) or version < 1:

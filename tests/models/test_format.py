@@ -31,7 +31,9 @@ CONFIG = """{
       "heads": 2, "kv_heads": 1, "causal": true, "window": 5,
       "rotary": true, "rotary_base": 10000.0, "bias": false}}
   },
-  "ffn": {"kind": "SwiGLU", "settings": {"hidden": 32, "bias": false}}
+  "ffn": {"kind": "SwiGLU", "settings": {"hidden": 32, "bias": false}},
+  "norm": "rms",
+  "norm_eps": 1e-5
 }"""
 
 OUTSIDE_BLOCKS = {

@@ -1,5 +1,4 @@
 import copy
-import json
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,7 @@ from hyenakit import layers
 from hyenakit.errors import InputError
 from hyenakit.models import saving
 from tests.models.builders import RunningMean, random_ids, small_model, word_tokenizer
+from tests.models.damage import edit, truncate
 from tests.support import DEVICE
 
 
@@ -154,19 +154,6 @@ def test_a_foreign_config_is_not_overwritten(tmp_path):
     with pytest.raises(FileExistsError, match="not the config of a hyenakit model"):
         small_model(["se"]).save(tmp_path)
     assert contents(tmp_path) == {"config.json": b'{"model_type": "gpt2"}'}
-
-
-def truncate(name):
-    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-9])
-
-
-def edit(**changes):
-    def apply(folder):
-        config = json.loads((folder / "config.json").read_text()) | changes
-        kept = {key: value for key, value in config.items() if value is not None}
-        (folder / "config.json").write_text(json.dumps(kept))
-
-    return apply
 
 
 @pytest.mark.parametrize(
