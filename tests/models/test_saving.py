@@ -1,5 +1,4 @@
 import copy
-import json
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,8 @@ import hyenakit
 from hyenakit import layers
 from hyenakit.errors import InputError
 from hyenakit.models import saving
-from tests.models.builders import RunningMean, random_ids, small_model
+from tests.models.builders import RunningMean, random_ids, small_model, word_tokenizer
+from tests.models.damage import edit, truncate
 from tests.support import DEVICE
 
 
@@ -123,9 +123,13 @@ def test_saving_again_replaces_the_model_and_nothing_else(tmp_path):
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
 
 
-@pytest.mark.parametrize("failing", ["writing", "config.json", "model.safetensors"])
+@pytest.mark.parametrize(
+    "failing", ["writing", "config.json", "tokenizer.json", "model.safetensors"]
+)
 def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch, failing):
-    small_model(["h3"]).save(tmp_path)
+    old, new = small_model(["h3"]), small_model(["se"])
+    old.tokenizer, new.tokenizer = word_tokenizer("old"), word_tokenizer("new")
+    old.save(tmp_path)
     before, replace = contents(tmp_path), Path.replace
 
     def write_half(tensors, filename, metadata):
@@ -141,7 +145,7 @@ def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch, failing):
     if failing == "writing":
         monkeypatch.setattr(saving, "save_file", write_half)
     with pytest.raises(OSError, match="disk failed"):
-        small_model(["se"]).save(tmp_path)
+        new.save(tmp_path)
     assert contents(tmp_path) == before
 
 
@@ -150,19 +154,6 @@ def test_a_foreign_config_is_not_overwritten(tmp_path):
     with pytest.raises(FileExistsError, match="not the config of a hyenakit model"):
         small_model(["se"]).save(tmp_path)
     assert contents(tmp_path) == {"config.json": b'{"model_type": "gpt2"}'}
-
-
-def truncate(name):
-    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-9])
-
-
-def edit(**changes):
-    def apply(folder):
-        config = json.loads((folder / "config.json").read_text()) | changes
-        kept = {key: value for key, value in config.items() if value is not None}
-        (folder / "config.json").write_text(json.dumps(kept))
-
-    return apply
 
 
 @pytest.mark.parametrize(
