@@ -2,12 +2,14 @@
 
 import argparse
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from hyenakit import __version__
-from hyenakit.cli import info, train
+from hyenakit.cli import embed, generate, info, score, train
+from hyenakit.data.terminal import printable
 from hyenakit.errors import DivergedError, InputError
 
 
@@ -18,16 +20,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"hyenakit {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for command in (train, info):
+    for command in (train, generate, score, embed, info):
         command.register(commands)
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every stream can encode a plot or a sample.
     try:
         arguments.run(arguments)
+        sys.stdout.flush()
     except (InputError, DivergedError) as error:
-        print(f"hyenakit: error: {error}", file=sys.stderr)
+        print(printable(f"hyenakit: error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:  # A reader such as `head` has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0

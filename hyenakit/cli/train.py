@@ -8,7 +8,7 @@ from typing import Any
 USAGE = """\
 usage: hyenakit train [key=value ...]
 
-Train a language model on bytes. For example:
+Train a language model on text, FASTA, JSON Lines or .npy token ids. For example:
 
   hyenakit train
   hyenakit train model=h3 data.path=book.txt data.length=512 output=runs/book

@@ -1,6 +1,15 @@
-"""Files to tokens to batches."""
+"""Files to records to tokens to batches."""
 
-from hyenakit.data.batches import RandomBatches, SequentialBatches
+from hyenakit.data.batches import RandomBatches, SequentialBatches, Split
 from hyenakit.data.corpus import Corpus, read_corpus, standard_library
+from hyenakit.data.tokens import Vocabulary
 
-__all__ = ["Corpus", "RandomBatches", "SequentialBatches", "read_corpus", "standard_library"]
+__all__ = [
+    "Corpus",
+    "RandomBatches",
+    "SequentialBatches",
+    "Split",
+    "Vocabulary",
+    "read_corpus",
+    "standard_library",
+]

@@ -1,28 +1,22 @@
-"""Text files to one array of bytes."""
+"""A file or a folder to its records' tokens, memory-mapped."""
 
-import codecs
-import re
+import json
 import sysconfig
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from hyenakit.data import cache
+from hyenakit.data.files import reading, walk
+from hyenakit.data.formats import UnknownFormatError
+from hyenakit.data.ragged import Ragged, ragged_writer
+from hyenakit.data.records import Record, read_records
+from hyenakit.data.terminal import token_bar
+from hyenakit.data.tokens import BYTES, Vocabulary
 from hyenakit.errors import InputError
-
-CHUNK_BYTES = 1 << 20
-
-SIGNATURES = {
-    "a gzip file": rb"\x1f\x8b",
-    "a bzip2 file": rb"BZh\d1AY&SY",
-    "an xz file": rb"\xfd7zXZ",
-    "a Zstandard file": rb"\x28\xb5\x2f\xfd",
-    "a zip archive": rb"PK\x03\x04",
-    "a PDF file": rb"%PDF-\d",
-}
-WIDE_TEXT_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 # Installed packages, test suites and generated tables.
 NOT_LIBRARY_SOURCE = {
@@ -34,79 +28,89 @@ NOT_LIBRARY_SOURCE = {
 
 @dataclass(frozen=True)
 class Corpus:
-    """Files end to end, as a 1-D uint8 tensor. `skipped` lists those that were not text."""
+    """The token ids and the name of each record.
 
-    name: str
-    tokens: Tensor
+    `has_documents` says that the records must be kept apart. `skipped` lists a folder's files
+    that are in no known format.
+    """
+
+    source: str
+    records: Ragged
+    names: Ragged
+    has_documents: bool
     skipped: list[Path]
 
-
-def read_corpus(path: Path) -> Corpus:
-    """Read a text file, or every text file under a folder that is not hidden, in name order."""
-    try:
-        if path.is_dir():
-            return _read_files(str(path), _walk(path))
-        text = bytearray()
-        if kind := _append(text, path):
-            raise InputError(f"{path} is {kind}, not text; unpack or convert it first")
-        if not text:
-            raise InputError(f"{path} is empty")
-        return Corpus(str(path), torch.frombuffer(text, dtype=torch.uint8), [])
-    except FileNotFoundError as error:
-        raise InputError(f"{error.filename} does not exist") from error
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from error
+    def name(self, index: int) -> str:
+        return json.loads(self.names[index].tobytes())
 
 
-def standard_library() -> Corpus:
+def read_corpus(path: Path, vocabulary: Vocabulary = BYTES, *, keep: bool = False) -> Corpus:
+    """Tokenise a file, or those under a folder. `keep` caches a large corpus for the next call."""
+    with reading(path):
+        files = list(walk(path)) if path.is_dir() else [path]
+        entry = cache.entry_for(path, files, vocabulary) if keep else None
+    return _corpus(str(path), path, files, vocabulary, entry)
+
+
+def standard_library(vocabulary: Vocabulary = BYTES) -> Corpus:
     """The source of the running Python's standard library: a corpus that every machine has."""
-    files = _walk(Path(sysconfig.get_path("stdlib")), exclude=NOT_LIBRARY_SOURCE)
-    return _read_files("Python's standard library", (f for f in files if f.suffix == ".py"))
+    root = Path(sysconfig.get_path("stdlib"))
+    files = [file for file in walk(root, exclude=NOT_LIBRARY_SOURCE) if file.suffix == ".py"]
+    return _corpus("Python's standard library", root, files, vocabulary, None)
 
 
-def _walk(
-    folder: Path, exclude: Collection[str] = (), ancestors: tuple[Path, ...] = ()
-) -> Iterator[Path]:
-    if folder.resolve() in ancestors:  # A link has led back to where we came from.
-        return
-    for path in sorted(folder.iterdir(), key=lambda path: path.name):
-        if path.name.startswith(".") or path.name in exclude:
-            continue
-        if path.is_dir():
-            yield from _walk(path, exclude, (*ancestors, folder.resolve()))
-        else:
-            yield path
+def _corpus(
+    source: str, root: Path, files: list[Path], vocabulary: Vocabulary, entry: Path | None
+) -> Corpus:
+    with cache.filled(entry, partial(_tokenise, root, files, vocabulary)) as folder:
+        notes = json.loads((folder / "notes.json").read_text())
+        records = Ragged(folder / "tokens", vocabulary.dtype)
+        names = Ragged(folder / "names", np.uint8)
+    skipped = [root / file for file in notes["skipped"]]
+    return Corpus(source, records, names, notes["documents"] and len(records) > 1, skipped)
 
 
-def _read_files(name: str, files: Iterable[Path]) -> Corpus:
-    text, skipped = bytearray(), []
+def _tokenise(root: Path, files: list[Path], vocabulary: Vocabulary, folder: Path) -> None:
+    skipped: list[Path] = []
+    documents = False
+    with (
+        ragged_writer(folder / "tokens") as add_tokens,
+        ragged_writer(folder / "names") as add_name,
+        token_bar("reading") as advance,
+    ):
+
+        def pieces(record: Record, file: Path) -> Iterator[np.ndarray]:
+            for ids in vocabulary.encode(record, file):
+                advance(len(ids))
+                yield ids
+
+        for file, record in _records(root, files, skipped):
+            add_tokens(pieces(record, file))
+            add_name([np.frombuffer(json.dumps(record.name).encode(), np.uint8)])
+            documents |= record.is_document
+    if not (folder / "tokens").stat().st_size:
+        raise InputError(_why_empty(root, skipped))
+    notes = {"documents": documents, "skipped": [str(file.relative_to(root)) for file in skipped]}
+    (folder / "notes.json").write_text(json.dumps(notes))
+
+
+def _records(root: Path, files: list[Path], skipped: list[Path]) -> Iterator[tuple[Path, Record]]:
+    """Each record with its file. Only a file that was found in a folder may be skipped."""
     for file in files:
-        if not file.is_file() or _append(text, file):
+        if file != root and not file.is_file():
             skipped.append(file)
-    if not text:
-        reason = "it is empty, hidden files aside"
-        if skipped:
-            reason = f"only files that are not text, such as {skipped[0]}"
-        raise InputError(f"{name} holds no text: {reason}")
-    return Corpus(name, torch.frombuffer(text, dtype=torch.uint8), skipped)
+            continue
+        try:
+            yield from ((file, record) for record in read_records(file))
+        except UnknownFormatError:
+            if file == root:
+                raise
+            skipped.append(file)
 
 
-def _append(text: bytearray, path: Path) -> str | None:
-    """Add a file's bytes to `text`. If it is not text, add nothing and say what it is."""
-    with path.open("rb") as file:
-        chunk = file.read(CHUNK_BYTES)
-        if kind := _binary_kind(chunk):
-            return kind
-        while chunk:
-            text += chunk
-            chunk = file.read(CHUNK_BYTES)
-    return None
-
-
-def _binary_kind(head: bytes) -> str | None:
-    for kind, signature in SIGNATURES.items():
-        if re.match(signature, head):
-            return kind
-    if b"\0" in head and not head.startswith(WIDE_TEXT_MARKS):
-        return "a binary file (it has NUL bytes)"
-    return None
+def _why_empty(root: Path, skipped: list[Path]) -> str:
+    if skipped:
+        return f"{root} holds no text: only files that are not text, such as {skipped[0]}"
+    if root.is_dir():
+        return f"{root} holds no text: it is empty, hidden files aside"
+    return f"{root} is empty: it has no tokens"

@@ -1,12 +1,10 @@
 """A config to a device, a model and data. Whatever can be refused is refused here."""
 
 import inspect
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from hydra.utils import instantiate
 from torch import Tensor, nn
 
 from hyenakit import data
+from hyenakit.data.files import local_path
 from hyenakit.errors import InputError
 from hyenakit.layers import set_backend
 from hyenakit.models import ByteTokenizer, LanguageModel
@@ -34,10 +33,8 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Splits:
-    source: str
-    train: Tensor
-    val: Tensor
-    skipped: list[Path]
+    train: data.Split
+    val: data.Split
 
 
 def choose_hardware(config: schema.Trainer) -> Hardware:
@@ -51,33 +48,31 @@ def choose_hardware(config: schema.Trainer) -> Hardware:
     return Hardware(torch.device("cuda:0" if cuda else "cpu"), bf16)
 
 
-def read_splits(config: schema.Data) -> Splits:
-    corpus = data.standard_library() if config.path is None else _read(config.path)
+def read_splits(config: schema.Data, vocabulary: data.Vocabulary) -> Splits:
+    def whole(path: str | None) -> data.Split:
+        if path is None:
+            corpus = data.standard_library(vocabulary)
+        else:
+            corpus = data.read_corpus(local_path(path), vocabulary, keep=True)
+        return data.Split(corpus, 0, len(corpus.records.values))
+
+    train = whole(config.path)
     if config.val_path is None:
-        cut = int(len(corpus.tokens) * (1 - config.val_fraction))
-        train, val = corpus.tokens[:cut], corpus.tokens[cut:]
-        val_name, skipped = corpus.name, corpus.skipped
+        cut = int(len(train) * (1 - config.val_fraction))
+        train, val = replace(train, stop=cut), replace(train, start=cut)
     else:
-        held_out = _read(config.val_path)
-        train, val = corpus.tokens, held_out.tokens
-        val_name, skipped = held_out.name, corpus.skipped + held_out.skipped
+        val = whole(config.val_path)
     if len(train) <= config.length:
         raise InputError(
-            f"{corpus.name} is too short: it gives {len(train)} bytes to train on, "
+            f"{train.corpus.source} is too short: it gives {len(train)} tokens to train on, "
             f"and data.length={config.length} needs {config.length + 1}"
         )
-    if len(val) < 2:
-        raise InputError(f"{val_name} is too short: it gives under 2 bytes to validate on")
-    return Splits(corpus.name, train, val, skipped)
-
-
-def _read(path: str) -> data.Corpus:
-    return data.read_corpus(local_path(path))
-
-
-def local_path(path: str) -> Path:
-    """Expand ~ as a shell would: `~notes.txt` stays a file name if there is no such user."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
+    for split, use in [(train, "train"), (val, "validate")]:
+        if not split.has_a_target():
+            raise InputError(
+                f"{split.corpus.source} is too short: it gives no sequence of 2 tokens to {use} on"
+            )
+    return Splits(train, val)
 
 
 def build_model(config: schema.Config) -> LanguageModel:

@@ -28,7 +28,7 @@ class Losses(Callback):
         self.val: dict[int, float] = {}
         self._steps: list[Tensor] = []
         self._val_sum: Tensor | float = 0.0
-        self._val_tokens = 0
+        self._val_tokens: Tensor | int = 0
         self._lr = 0.0
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
@@ -43,12 +43,12 @@ class Losses(Callback):
             _log(trainer, train_loss=self.train[step], lr=self._lr)
 
     def on_validation_batch_end(self, _: Any, __: Any, loss: Any, batch: Batch, *___: Any) -> None:
-        tokens = batch[1].numel()
+        tokens = batch.target_count()
         self._val_sum += loss.double() * tokens
         self._val_tokens += tokens
 
     def on_validation_epoch_end(self, trainer: Trainer, _: LightningModule) -> None:
-        self.val[trainer.global_step] = float(self._val_sum) / self._val_tokens
+        self.val[trainer.global_step] = float(self._val_sum) / max(int(self._val_tokens), 1)
         self._val_sum, self._val_tokens = 0.0, 0
         name = "val_loss_estimate" if _fitting(trainer) else "val_loss"
         _log(trainer, **{name: self.val[trainer.global_step]})
@@ -88,7 +88,7 @@ class Throughput(Callback):
         if trainer.global_step >= min(SETTLING_STEPS, trainer.max_steps // 2):
             if self._started is None:
                 self._started = _now(task.device)
-            self._tokens += batch[1].numel()
+            self._tokens += batch.inputs.numel()
 
     def on_validation_start(self, _: Trainer, task: LightningModule) -> None:
         self._pause(task.device)

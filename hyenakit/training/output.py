@@ -4,8 +4,8 @@ from datetime import datetime
 from pathlib import Path
 from secrets import token_hex
 
+from hyenakit.data.files import local_path
 from hyenakit.errors import InputError
-from hyenakit.training.assembly import local_path
 
 RUN_FILES = ("checkpoints", "logs", "model", "metrics.json")
 

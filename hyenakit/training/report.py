@@ -1,25 +1,17 @@
 """What a run prints before and after training."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 import plotille  # type: ignore[import-untyped, unused-ignore]
 import torch
 
-from hyenakit.models import ByteTokenizer, LanguageModel
+from hyenakit.data.terminal import printable
+from hyenakit.models import LanguageModel
 from hyenakit.training import schema
 from hyenakit.training.assembly import Hardware, Splits
 
 PROMPT_TOKENS, SAMPLE_TOKENS, SAMPLE_TEMPERATURE = 32, 256, 0.7
-
-# Every control character but tab and newline, and those that reorder the text around them.
-CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey instead of showing."""
-    return CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def opening(
@@ -27,14 +19,16 @@ def opening(
 ) -> str:
     model, cuda = config.model, hardware.device.type == "cuda"
     device = torch.cuda.get_device_name(hardware.device) if cuda else "CPU"
+    corpus = splits.train.corpus
+    documents = f", {len(corpus.records):,} documents" if corpus.has_documents else ""
     rows = {
         "model": f"{metrics['parameters']:,} parameters, width {model.d_model}, "
         f"depth {model.depth}: {', '.join(model.pattern[: model.depth])}",
-        "data": f"{splits.source}: {len(splits.train):,} bytes to train on, "
+        "data": f"{corpus.source}{documents}: {len(splits.train):,} tokens to train on, "
         f"{len(splits.val):,} to validate",
-        "skipped": _skipped(splits.skipped),
+        "skipped": _skipped(sorted({*corpus.skipped, *splits.val.corpus.skipped})),
         "training": f"{config.trainer.max_steps:,} steps of {config.data.batch_size} x "
-        f"{config.data.length} bytes on {device}, {'bfloat16' if hardware.bf16 else 'float32'}",
+        f"{config.data.length} tokens on {device}, {'bfloat16' if hardware.bf16 else 'float32'}",
         "backends": ", ".join(f"{op}={name}" for op, name in metrics["backends"].items()),
     }
     return _table(rows) + "\n"
@@ -43,7 +37,7 @@ def opening(
 def closing(metrics: dict[str, Any], output: Path) -> str:
     rows = {
         "loss": f"{metrics['train_loss']:.3f} in training, {metrics['val_loss']:.3f} on the whole "
-        "validation split, in nats per byte",
+        "validation split, in nats per token",
         "speed": f"{metrics['tokens_per_second']:,.0f} tokens per second",
         "saved": str(output / "model"),
     }
@@ -74,7 +68,7 @@ def plot(losses: dict[int, float]) -> str:
 
 def sample(model: LanguageModel, splits: Splits, length: int, hardware: Hardware) -> str:
     """Continue the start of the validation text, with no more context than training had."""
-    ids = splits.val[None, :PROMPT_TOKENS].to(hardware.device, torch.int64)
+    ids = torch.tensor([splits.val.tokens[:PROMPT_TOKENS].tolist()], device=hardware.device)
     prompt_length = ids.shape[1]
     model.to(hardware.device).eval()
     with hardware.autocast():
@@ -83,5 +77,6 @@ def sample(model: LanguageModel, splits: Splits, length: int, hardware: Hardware
             count = min(missing, length - context.shape[1] + 1)
             longer = model.generate(context, count, temperature=SAMPLE_TEMPERATURE)
             ids = torch.cat([ids, longer[:, -count:]], dim=1)
-    text = printable(ByteTokenizer().decode(ids[0]))
-    return f"Sample (the first {prompt_length} bytes are the prompt):\n\n{text}"
+    assert model.tokenizer is not None
+    text = printable(model.tokenizer.decode(ids[0]))
+    return f"Sample (the first {prompt_length} tokens are the prompt):\n\n{text}"

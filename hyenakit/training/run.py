@@ -16,7 +16,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from hyenakit.data import RandomBatches, SequentialBatches
+from hyenakit.data import RandomBatches, SequentialBatches, Vocabulary
 from hyenakit.data.batches import Batch
 from hyenakit.training import assembly, callbacks, output, report, schema
 from hyenakit.training.assembly import Hardware
@@ -29,13 +29,15 @@ def train(config: schema.Config) -> dict[str, Any]:
     hardware = assembly.choose_hardware(config.trainer)
     torch.manual_seed(config.seed)
     model = assembly.build_model(config)
-    splits = assembly.read_splits(config.data)
+    splits = assembly.read_splits(
+        config.data, Vocabulary(model.backbone.vocab_size, model.tokenizer)
+    )
     shape = {"length": config.data.length, "batch_size": config.data.batch_size}
     batches = RandomBatches(splits.train, **shape, steps=config.trainer.max_steps, seed=config.seed)
     val_batches = SequentialBatches(splits.val, **shape)
     metrics: dict[str, Any] = {
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "backends": assembly.probe_backends(model, batches[0][0], hardware),
+        "backends": assembly.probe_backends(model, batches[0].inputs, hardware),
     }
     folder = output.claim(config.output)
     print(report.opening(config, metrics, splits, hardware), flush=True)

@@ -43,8 +43,8 @@ class Model:
 
 @dataclass
 class Data:
-    path: str | None = key("a text file or a folder of them; null: Python's own source", PATH)
-    val_path: str | None = key("validation text; null: the end of data.path", PATH)
+    path: str | None = key("a file or a folder of them; null: Python's own source", PATH)
+    val_path: str | None = key("validation data; null: the end of data.path", PATH)
     val_fraction: float = key("how much of data.path is held out", PROPER_FRACTION)
     length: int = key("tokens in a sequence", COUNT)
     batch_size: int = key("sequences in a step", COUNT)

@@ -12,7 +12,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
-from hyenakit.data.batches import Batch
+from hyenakit.data.batches import NO_TARGET, Batch
 from hyenakit.layers import param_groups
 from hyenakit.models import LanguageModel
 from hyenakit.training import schema
@@ -30,8 +30,9 @@ class NextToken(LightningModule):
         self.save_hyperparameters(apply_to_collection(asdict(config), str, _escaped))
 
     def loss(self, batch: Batch) -> Tensor:
-        inputs, targets = batch
-        return F.cross_entropy(self.model(inputs).flatten(0, 1).float(), targets.flatten())
+        logits, targets = self.model(batch.inputs).flatten(0, 1).float(), batch.targets.flatten()
+        total = F.cross_entropy(logits, targets, ignore_index=NO_TARGET, reduction="sum")
+        return total / batch.target_count().clamp(min=1)
 
     def training_step(self, batch: Batch) -> Tensor:
         return self.loss(batch)

@@ -1,0 +1,77 @@
+"""`hyenakit generate`: continue a prompt."""
+
+import argparse
+from typing import Any
+
+import torch
+
+from hyenakit.cli import loading
+from hyenakit.data.terminal import printable, token_bar
+from hyenakit.errors import InputError
+from hyenakit.models.decoding import continuation
+from hyenakit.models.sampling import Sampler
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "generate", help="continue a prompt", description="Print a prompt and its continuation."
+    )
+    loading.add_model(parser)
+    add = parser.add_argument
+    add("--prompt", metavar="TEXT", required=True, help="the text to continue")
+    add(
+        "-n",
+        "--max-new-tokens",
+        metavar="N",
+        type=loading.count,
+        default=256,
+        help="how many tokens to add (default: 256)",
+    )
+    add("--temperature", metavar="T", type=float, default=1.0, help="0 is greedy (default: 1)")
+    add("--top-k", metavar="K", type=loading.count, help="draw from the K likeliest tokens")
+    add("--top-p", metavar="P", type=float, help="draw from the likeliest tokens of total mass P")
+    add("--seed", type=int, help="makes the draws repeatable")
+    add("--stop-token", metavar="ID", type=int, help="end at this token, which is not printed")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with loading.running(arguments.model) as model:
+        backbone, tokenizer = model.backbone, model.tokenizer
+        if tokenizer is None:
+            raise InputError(f"{arguments.model} has no tokenizer, so it cannot read a prompt")
+        device, count = backbone.embedding.weight.device, arguments.max_new_tokens
+        sample = _sampler(arguments, device)
+        try:
+            ids = tokenizer.encode(arguments.prompt.encode().decode())
+        except UnicodeEncodeError as error:
+            raise InputError("--prompt is not UTF-8") from error
+        _check(arguments, len(ids), backbone.max_length, backbone.vocab_size)
+        prompt = torch.tensor([ids], device=device)
+        with token_bar("generating", count) as advance:
+            for token in map(int, continuation(backbone, model.head, prompt, None, count, sample)):
+                if token == arguments.stop_token:
+                    break
+                ids.append(token)
+                advance(1)
+    print(printable(tokenizer.decode(ids)))
+
+
+def _sampler(arguments: argparse.Namespace, device: torch.device) -> Sampler:
+    generator = torch.Generator(device)
+    generator.manual_seed(generator.seed() if arguments.seed is None else arguments.seed % 2**64)
+    try:
+        return Sampler(arguments.temperature, arguments.top_k, arguments.top_p, generator)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+
+
+def _check(arguments: argparse.Namespace, length: int, limit: int | None, vocab_size: int) -> None:
+    if length == 0:
+        raise InputError("--prompt must hold at least one token to continue from")
+    if limit is not None and length > limit:
+        raise InputError(f"--prompt has {length} tokens, past the model's max_length={limit}")
+    if arguments.stop_token is not None and not 0 <= arguments.stop_token < vocab_size:
+        raise InputError(
+            f"--stop-token must be from 0 to {vocab_size - 1}, got {arguments.stop_token}"
+        )

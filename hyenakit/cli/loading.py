@@ -1,0 +1,63 @@
+"""The arguments that name a model and a file, and what they load."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+import hyenakit
+from hyenakit.data import Corpus, Vocabulary, read_corpus
+from hyenakit.data.files import local_path
+from hyenakit.data.terminal import printable
+from hyenakit.errors import InputError
+from hyenakit.models import LanguageModel
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more; got {text!r}")
+    return int(text)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", type=local_path, help="a model's folder, such as runs/book/model"
+    )
+
+
+def add_file(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file",
+        metavar="FILE",
+        type=local_path,
+        help="FASTA, JSON Lines, .npy token ids or plain text, or a folder of them",
+    )
+    parser.add_argument(
+        "--window",
+        metavar="N",
+        type=count,
+        help="cut records into windows of N tokens that share no context (default: read whole)",
+    )
+
+
+@contextmanager
+def running(path: Path) -> Iterator[LanguageModel]:
+    """A model without gradients: on the GPU under bf16 autocast, or on the CPU in float32."""
+    cuda = torch.cuda.is_available()
+    try:
+        model = hyenakit.load(path, device="cuda" if cuda else "cpu", dtype=torch.float32)
+    except OSError as error:
+        raise InputError(str(error)) from error
+    bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    with torch.no_grad(), torch.autocast("cuda", torch.bfloat16, enabled=bf16):
+        yield model
+
+
+def read_for(model: LanguageModel, path: Path) -> Corpus:
+    corpus = read_corpus(path, Vocabulary(model.backbone.vocab_size, model.tokenizer))
+    for file in corpus.skipped:
+        print(printable(f"hyenakit: skipped {file}, which is not text"), file=sys.stderr)
+    return corpus
