@@ -1,8 +1,8 @@
 """Where a tokenised corpus is written, so that a large one is tokenised only once."""
 
 import hashlib
+import json
 import os
-import pickle
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,11 +23,14 @@ def entry_for(path: Path, files: list[Path], vocabulary: Vocabulary) -> Path | N
         return None
     stamps = [(os.path.relpath(file, path), s.st_size, s.st_mtime_ns) for file, s in stats.items()]
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hyenakit")
-    return root / _digest(str(path.resolve()), vocabulary) / _digest(VERSION, stamps)
+    definition = getattr(vocabulary.tokenizer, "definition", None)
+    return (
+        root / _digest(str(path.resolve()), vocabulary.size, definition) / _digest(VERSION, stamps)
+    )
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.sha256(pickle.dumps(parts)).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
 @contextmanager

@@ -4,14 +4,13 @@ import codecs
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from hyenakit.data.files import PIECE_BYTES
 from hyenakit.data.records import Record
 from hyenakit.errors import InputError
-from hyenakit.models import ByteTokenizer
+from hyenakit.models.tokenizer import ByteTokenizer, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Vocabulary:
     """The ids that a model takes, and its way from text to them, if it has one."""
 
     size: int
-    tokenizer: Any
+    tokenizer: Tokenizer | None
 
     @property
     def dtype(self) -> np.dtype:

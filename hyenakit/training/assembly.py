@@ -10,14 +10,16 @@ from typing import Any
 import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
-from torch import Tensor, nn
+from torch import nn
 
 from hyenakit import data
-from hyenakit.data.files import local_path
+from hyenakit.data.batches import Batch
+from hyenakit.data.files import local_path, reading
 from hyenakit.errors import InputError
 from hyenakit.layers import set_backend
-from hyenakit.models import ByteTokenizer, LanguageModel
+from hyenakit.models import LanguageModel
 from hyenakit.models.backbone import Factory
+from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer, Tokenizer
 from hyenakit.ops.dispatch import AUTO, record_backends
 from hyenakit.training import schema
 
@@ -79,11 +81,17 @@ def build_model(config: schema.Config) -> LanguageModel:
     spec = config.model
     mixers = {name: _factory(f"model.mixers.{name}", layer) for name, layer in spec.mixers.items()}
     ffn = _factory("model.ffn", spec.ffn)
-    vocab_size = ByteTokenizer.vocab_size
+    tokenizer = _tokenizer(config.data.tokenizer)
     with _blame("model", settings=["pattern"]):
         model = LanguageModel(
-            vocab_size, spec.d_model, spec.depth, mixers=mixers, pattern=spec.pattern, ffn=ffn
+            tokenizer.vocab_size,
+            spec.d_model,
+            spec.depth,
+            mixers=mixers,
+            pattern=spec.pattern,
+            ffn=ffn,
         )
+    model.tokenizer = tokenizer
     try:
         if config.backend != AUTO:  # Otherwise each layer keeps the backend it was built with.
             set_backend(model, config.backend)
@@ -96,6 +104,13 @@ def build_model(config: schema.Config) -> LanguageModel:
         if not getattr(block.mixer, "causal", True):
             raise InputError(f"model.mixers.{name} must be causal, or it sees the token to predict")
     return model
+
+
+def _tokenizer(path: str | None) -> Tokenizer:
+    if path is None:
+        return ByteTokenizer()
+    with reading(file := local_path(path)):
+        return JsonTokenizer.from_file(file.absolute())
 
 
 def _factory(key: str, layer: dict[str, Any]) -> Factory:
@@ -133,14 +148,29 @@ def _blame(key: str, settings: list[str]) -> Iterator[None]:
         raise InputError(f"{key}: {error}") from error
 
 
-def probe_backends(model: LanguageModel, ids: Tensor, hardware: Hardware) -> dict[str, str]:
+def check_packs(model: LanguageModel, splits: Splits) -> None:
+    """Documents can be kept apart only by mixers that take `segments`."""
+    if not (splits.train.corpus.has_documents or splits.val.corpus.has_documents):
+        return
+    blocks: Any = model.backbone.blocks
+    for name, block in zip(model.backbone.pattern, blocks, strict=False):
+        try:
+            inspect.signature(block.mixer.forward).bind_partial(segments=None)
+        except TypeError as error:
+            raise InputError(
+                f"model.mixers.{name} must take forward(x, segments=...) to train on documents"
+            ) from error
+
+
+def probe_backends(model: LanguageModel, batch: Batch, hardware: Hardware) -> dict[str, str]:
     """Run one batch as training will, and name the backend that each op ran on."""
-    model, ids = model.to(hardware.device), ids.to(hardware.device)
+    model, ids = model.to(hardware.device), batch.inputs.to(hardware.device)
+    segments = None if batch.segments is None else batch.segments.to(hardware.device)
     with hardware.autocast(), record_backends() as used:
         try:
-            model(ids)
+            model(ids, segments=segments)
         except ValueError as error:
             set_backend(model, AUTO)
-            model(ids)  # If this fails too, the choice of backend was not the cause.
+            model(ids, segments=segments)  # If this fails too, the backend was not the cause.
             raise InputError(str(error)) from error
     return {op: "+".join(sorted(names)) for op, names in sorted(used.items())}

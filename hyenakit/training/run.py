@@ -29,15 +29,15 @@ def train(config: schema.Config) -> dict[str, Any]:
     hardware = assembly.choose_hardware(config.trainer)
     torch.manual_seed(config.seed)
     model = assembly.build_model(config)
-    splits = assembly.read_splits(
-        config.data, Vocabulary(model.backbone.vocab_size, model.tokenizer)
-    )
+    vocabulary = Vocabulary(model.backbone.vocab_size, model.tokenizer)
+    splits = assembly.read_splits(config.data, vocabulary)
+    assembly.check_packs(model, splits)
     shape = {"length": config.data.length, "batch_size": config.data.batch_size}
     batches = RandomBatches(splits.train, **shape, steps=config.trainer.max_steps, seed=config.seed)
     val_batches = SequentialBatches(splits.val, **shape)
     metrics: dict[str, Any] = {
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "backends": assembly.probe_backends(model, batches[0].inputs, hardware),
+        "backends": assembly.probe_backends(model, batches[0], hardware),
     }
     folder = output.claim(config.output)
     print(report.opening(config, metrics, splits, hardware), flush=True)

@@ -46,6 +46,7 @@ class Data:
     path: str | None = key("a file or a folder of them; null: Python's own source", PATH)
     val_path: str | None = key("validation data; null: the end of data.path", PATH)
     val_fraction: float = key("how much of data.path is held out", PROPER_FRACTION)
+    tokenizer: str | None = key("a tokenizer.json; null: each byte is a token", PATH)
     length: int = key("tokens in a sequence", COUNT)
     batch_size: int = key("sequences in a step", COUNT)
 

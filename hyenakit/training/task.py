@@ -30,8 +30,10 @@ class NextToken(LightningModule):
         self.save_hyperparameters(apply_to_collection(asdict(config), str, _escaped))
 
     def loss(self, batch: Batch) -> Tensor:
-        logits, targets = self.model(batch.inputs).flatten(0, 1).float(), batch.targets.flatten()
-        total = F.cross_entropy(logits, targets, ignore_index=NO_TARGET, reduction="sum")
+        logits = self.model(batch.inputs, segments=batch.segments).flatten(0, 1).float()
+        total = F.cross_entropy(
+            logits, batch.targets.flatten(), ignore_index=NO_TARGET, reduction="sum"
+        )
         return total / batch.target_count().clamp(min=1)
 
     def training_step(self, batch: Batch) -> Tensor:

@@ -1,4 +1,4 @@
-import gzip
+import lzma
 import os
 import subprocess
 import sys
@@ -45,12 +45,12 @@ def test_odd_paths_and_a_folder_with_binary_files_train(tmp_path, monkeypatch, c
     folder = Path("my données (1), a=b ${x} ${z")
     folder.mkdir()
     (folder / "a.txt").write_bytes(TEXT)
-    (folder / "b.gz").write_bytes(gzip.compress(TEXT))
+    (folder / "b.xz").write_bytes(lzma.compress(TEXT))
     output = "[out] ${y} 2024"
     assert (
         main(["train", *TINY, "model.depth=1", f"data.path=~/{folder}", f"output=~/{output}"]) == 0
     )
-    assert f"not text: {tmp_path / folder / 'b.gz'}" in capsys.readouterr().out
+    assert f"not text: {tmp_path / folder / 'b.xz'}" in capsys.readouterr().out
     names = {path.name for path in Path(output).iterdir()}
     assert names == {"checkpoints", "logs", "model", "metrics.json"}
 
@@ -62,8 +62,11 @@ def test_odd_paths_and_a_folder_with_binary_files_train(tmp_path, monkeypatch, c
         ("data.path=~absent.txt", "~absent.txt does not exist"),
         ("data.path=", "data.path must be a path"),
         ("data.val_path=empty.txt", "empty.txt is empty"),
-        ("data.length=445", "text.txt is too short: it gives 445 bytes"),
-        ("data.val_fraction=0.001", "under 2 bytes to validate on"),
+        ("data.length=445", "text.txt is too short: it gives 445 tokens"),
+        ("data.val_fraction=0.001", "no sequence of 2 tokens to validate on"),
+        ("data.tokenizer=absent (1).json", "absent (1).json does not exist"),
+        ("data.tokenizer=text.txt", "text.txt is truncated or is not a tokenizer.json"),
+        ("data.tokenizer=.", "Is a directory"),
         ("text.txt", "expected key=value"),
         ("data.lenght=8", "unknown key 'data.lenght'"),
         ("+trainer.epochs=8", "unknown key 'trainer.epochs'"),

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from hyenakit.data import corpus, read_corpus, standard_library
+from hyenakit.data import corpus, read_corpus, records, standard_library
 from hyenakit.errors import InputError
 
 TEXT = "Ça va?\r\nOui.\n"
 
 
 def as_bytes(read):
-    return read.tokens.numpy().tobytes()
+    return read.records.values.tobytes()
 
 
 def write(folder, files):
@@ -24,7 +24,7 @@ def write(folder, files):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-32"])
 def test_a_file_is_read_byte_for_byte(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr(corpus, "CHUNK_BYTES", 5)
+    monkeypatch.setattr(records, "PIECE_BYTES", 5)
     write(tmp_path, {"text": TEXT.encode(encoding)})
     assert as_bytes(read_corpus(tmp_path / "text")) == TEXT.encode(encoding)
 
@@ -51,12 +51,15 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
         ({}, "absent", "absent does not exist"),
         ({"a": b""}, "a", "a is empty"),
         ({"a": b"text"}, "a/b", "cannot read .*b"),
-        ({"a": gzip.compress(b"text")}, "a", "a is a gzip file, not text"),
+        ({"a": gzip.compress(b"text")}, "a", r"a is a gzip file whose name does not end in \.gz"),
         ({"a": bz2.compress(b"text")}, "a", "a is a bzip2 file"),
         ({"a": lzma.compress(b"text")}, "a", "a is an xz file"),
+        ({"a.gz": gzip.compress(b"text")[:-9]}, "a.gz", "a.gz is truncated or damaged"),
+        ({"a.gz": b"text"}, "a.gz", "Not a gzipped file"),
+        ({"a.fa": b">only a header"}, "a.fa", "a.fa is empty"),
         ({"a": b"\x7fELF\0\0"}, "a", "a is a binary file"),
         ({"d/.hidden": b"text"}, "d", "d holds no text"),
-        ({"d/a.gz": gzip.compress(b"text")}, "d", r"not text, such as .*a\.gz"),
+        ({"d/a.xz": lzma.compress(b"text")}, "d", r"not text, such as .*a\.xz"),
     ],
 )
 def test_what_is_not_text_is_named(tmp_path, files, path, message):

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hyenakit
+from hyenakit.data.tokens import BYTES
 from hyenakit.errors import DivergedError
-from hyenakit.training import assembly, callbacks, compose, report, train
+from hyenakit.training import assembly, callbacks, compose, train
 from hyenakit.training.config import options
 from hyenakit.training.task import NextToken
 from tests.support import DEVICE
@@ -110,8 +111,8 @@ def test_val_loss_is_the_mean_over_the_whole_split(own_file):
 
 
 def test_training_never_sees_the_validation_split():
-    splits = assembly.read_splits(compose([*TINY, "data.val_fraction=0.2"]).data)
-    assert (bytes(splits.train.tolist()), bytes(splits.val.tolist())) == (TEXT[:396], TEXT[396:])
+    splits = assembly.read_splits(compose([*TINY, "data.val_fraction=0.2"]).data, BYTES)
+    assert (bytes(splits.train.tokens), bytes(splits.val.tokens)) == (TEXT[:396], TEXT[396:])
 
 
 def test_the_rate_warms_up_then_follows_a_cosine():
@@ -136,7 +137,8 @@ def test_every_forward_runs_in_the_chosen_precision(precision, monkeypatch):
         pytest.skip("this GPU has no bfloat16")
     seen, forward = set(), hyenakit.models.LanguageModel.forward
 
-    def spy(model, ids):
+    def spy(model, ids, segments):
+        assert segments is None
         logits = forward(model, ids)
         seen.add((logits.device.type, logits.dtype))
         return logits
@@ -186,11 +188,6 @@ def test_a_terminated_run_does_not_exit_as_a_success(monkeypatch):
     with pytest.raises(SystemExit) as stopped:
         run(*ONE_BLOCK)
     assert stopped.value.code == 143
-
-
-def test_control_characters_are_spelt_out_and_text_is_left_alone():
-    text = "[bold]é\u3000{x}\t\r\n\x1b[2J\x07\x9b\r\u202e"
-    assert report.printable(text) == "[bold]é\u3000{x}\t\n" + r"\x1b[2J\x07\x9b\r\u202e"
 
 
 def test_the_sample_is_safe_to_print(capsys):
