@@ -47,8 +47,9 @@ def add_file(parser: argparse.ArgumentParser) -> None:
 def running(path: Path) -> Iterator[LanguageModel]:
     """A model without gradients: on the GPU under bf16 autocast, or on the CPU in float32."""
     cuda = torch.cuda.is_available()
+    device, dtype = ("cuda", None) if cuda else ("cpu", torch.float32)
     try:
-        model = hyenakit.load(path, device="cuda" if cuda else "cpu", dtype=torch.float32)
+        model = hyenakit.load(path, device=device, dtype=dtype)
     except OSError as error:
         raise InputError(str(error)) from error
     bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)

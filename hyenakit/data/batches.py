@@ -1,6 +1,7 @@
 """Tokens to batches."""
 
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +44,10 @@ class Split:
         """Whether any token follows another of its own document."""
         if not self.corpus.has_documents:
             return len(self) > 1
-        return np.diff(self.corpus.records.offsets.clip(self.start, self.stop)).max() > 1
+        offsets = self.corpus.records.offsets
+        first, last = offsets.searchsorted([self.start + 1, self.stop])
+        cuts = chain([self.start], offsets[first:last], [self.stop])
+        return any(end - start > 1 for start, end in pairwise(cuts))
 
     def batch(self, starts: np.ndarray, length: int) -> Batch:
         positions = starts[:, None] + np.arange(length + 1)
