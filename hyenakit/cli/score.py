@@ -10,6 +10,7 @@ from hyenakit.cli import features, loading
 from hyenakit.cli.table import print_row
 from hyenakit.errors import InputError
 from hyenakit.models import LanguageModel
+from hyenakit.models.chunks import log_probabilities
 
 
 def register(commands: Any) -> None:
@@ -39,5 +40,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _log_likelihood(model: LanguageModel, piece: features.Piece, targets: np.ndarray) -> float:
     ids = features.to_tensor(targets[piece.start :][: len(piece.x)], piece.x.device)
-    scores = model._log_probabilities(piece.x[None, : len(ids)], ids[None])
+    x, vocab_size = piece.x[None, : len(ids)], model.backbone.vocab_size
+    scores = log_probabilities(model.head, vocab_size, x, ids[None])
     return scores.sum(dtype=torch.float64).item()

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from hyenakit.layers.checks import check_counts
 from hyenakit.layers.padding import put_back, real_first
@@ -11,6 +12,7 @@ from hyenakit.layers.streaming import State
 from hyenakit.models.backbone import Backbone
 
 TOKENS_IN_A_CHUNK = 2**16
+LOGITS_AT_ONCE = 2**25
 POOLS = ("mean", "last")
 
 
@@ -50,6 +52,14 @@ def whole(backbone: Backbone, ids: Tensor, mask: Tensor | None) -> Tensor:
         return backbone(ids, mask=mask)
     # Padding at the end reaches no causal mixer, so they need not know of it.
     return put_back(backbone(real_first(ids, mask)), mask)
+
+
+def log_probabilities(head: nn.Module, vocab_size: int, x: Tensor, targets: Tensor) -> Tensor:
+    """Of each of (batch, length) targets, without holding all their logits at once."""
+    rows = max(1, LOGITS_AT_ONCE // vocab_size)
+    pieces = zip(x.flatten(0, 1).split(rows), targets.flatten().split(rows), strict=True)
+    losses = [F.cross_entropy(head(h).float(), t, reduction="none") for h, t in pieces]
+    return -torch.cat(losses).view_as(targets)
 
 
 def pooled(pieces: Iterable[tuple[slice, Tensor]], mask: Tensor, pool: str) -> Tensor:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from hyenakit.layers import SwiGLU
 from hyenakit.layers.base import reset_submodules
@@ -20,8 +19,6 @@ from hyenakit.models.backbone import NORM_EPS, Backbone, Factory, check_ids
 from hyenakit.models.decoding import continuation
 from hyenakit.models.sampling import Sampler
 from hyenakit.models.tokenizer import ByteTokenizer, Tokenizer
-
-_LOGITS_AT_ONCE = 2**25
 
 
 class LanguageModel(nn.Module):
@@ -130,7 +127,9 @@ class LanguageModel(nn.Module):
         targets = (ids if mask is None else ids.masked_fill(~mask, 0))[:, 1:].long()
         scores = ids.new_empty(targets.shape, dtype=torch.float32)
         for here, x in chunks.features(self.backbone, ids[:, :-1], real, chunk):
-            scores[:, here] = self._log_probabilities(x, targets[:, here])
+            scores[:, here] = chunks.log_probabilities(
+                self.head, self.backbone.vocab_size, x, targets[:, here]
+            )
         return scores if mask is None else scores.masked_fill(~(mask[:, :-1] & mask[:, 1:]), 0)
 
     @torch.no_grad()
@@ -180,9 +179,3 @@ class LanguageModel(nn.Module):
         if limit is not None and ids.shape[1] > limit:
             raise ValueError(f"ids has {ids.shape[1]} tokens, past max_length={limit}")
         return None if mask is None else as_mask(mask, ids)
-
-    def _log_probabilities(self, x: Tensor, targets: Tensor) -> Tensor:
-        rows = max(1, _LOGITS_AT_ONCE // self.backbone.vocab_size)
-        pieces = zip(x.flatten(0, 1).split(rows), targets.flatten().split(rows), strict=True)
-        losses = [F.cross_entropy(self.head(h).float(), t, reduction="none") for h, t in pieces]
-        return -torch.cat(losses).view_as(targets)

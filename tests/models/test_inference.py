@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hyenakit import layers
-from hyenakit.models import chunks, language_model
+from hyenakit.models import chunks
 from tests.models.builders import MIXERS, RunningMean, random_ids, small_model
 from tests.support import DEVICE, relative_error
 
@@ -127,7 +127,7 @@ def test_generate_refuses_bad_arguments(length, options, message):
 
 @pytest.mark.parametrize(("pattern", "chunk"), [(0, None), (0, 1), (0, 4), (1, None)])
 def test_scores_and_features_are_those_of_each_row_alone(pattern, chunk, monkeypatch):
-    monkeypatch.setattr(language_model, "_LOGITS_AT_ONCE", 5 * 256)
+    monkeypatch.setattr(chunks, "LOGITS_AT_ONCE", 5 * 256)
     model, (ids, mask) = small_model(PATTERNS[pattern], mixers=OWN), padded(random_ids(3, 9))
     scores = model.score(ids, mask=mask, chunk=chunk)
     x, mean, last = (

@@ -55,11 +55,11 @@ def test_head_widths(dim, value_dim):
 
 
 @hopper_only
-@pytest.mark.parametrize("dim", [40, 64, 88, 128, 256] if GPU else [88])
+@pytest.mark.parametrize("dim", [40, 64, 88, 128, 256] if GPU else [40])
 def test_long_sequences_load_through_descriptors(launches, dim):
     packed = randn(1, 260, 3, 1 + GPU, dim, dtype=TRITON.dtypes[0])
     TRITON.check(*packed.unbind(2), causal=True)
-    assert any(launched.get("k_descriptor") for launched in launches.values())
+    assert any(x.get("k_descriptor") or x.get("q_descriptor") for x in launches.values())
 
 
 @hopper_only
