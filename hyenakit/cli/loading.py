@@ -14,6 +14,7 @@ from hyenakit.data.files import local_path
 from hyenakit.data.terminal import printable
 from hyenakit.errors import InputError
 from hyenakit.models import LanguageModel
+from hyenakit.models.model import Model
 
 
 def count(text: str) -> int:
@@ -44,7 +45,7 @@ def add_file(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def running(path: Path) -> Iterator[LanguageModel]:
+def running(path: Path) -> Iterator[Model]:
     """A model without gradients: on the GPU under bf16 autocast, or on the CPU in float32."""
     cuda = torch.cuda.is_available()
     device, dtype = ("cuda", None) if cuda else ("cpu", torch.float32)
@@ -57,7 +58,20 @@ def running(path: Path) -> Iterator[LanguageModel]:
         yield model
 
 
-def read_for(model: LanguageModel, path: Path) -> Corpus:
+@contextmanager
+def running_language_model(path: Path) -> Iterator[LanguageModel]:
+    with running(path) as model:
+        if not isinstance(model, LanguageModel):
+            raise InputError(
+                f"{path} is a SequenceClassifier, which predicts labels and not tokens; "
+                "of the commands, only embed takes it"
+            )
+        if not model.backbone.causal:
+            raise InputError(f"{path} is bidirectional: it sees the tokens that it should predict")
+        yield model
+
+
+def read_for(model: Model, path: Path) -> Corpus:
     corpus = read_corpus(path, Vocabulary(model.backbone.vocab_size, model.tokenizer))
     for file in corpus.skipped:
         print(printable(f"hyenakit: skipped {file}, which is not text"), file=sys.stderr)

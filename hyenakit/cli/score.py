@@ -8,7 +8,6 @@ import torch
 
 from hyenakit.cli import features, loading
 from hyenakit.cli.table import print_row
-from hyenakit.errors import InputError
 from hyenakit.models import LanguageModel
 from hyenakit.models.chunks import log_probabilities
 
@@ -26,9 +25,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with loading.running(arguments.model) as model:
-        if not all(getattr(block.mixer, "causal", True) for block in model.backbone.blocks):
-            raise InputError(f"{arguments.model} is bidirectional: it sees the tokens to score")
+    with loading.running_language_model(arguments.model) as model:
         corpus = loading.read_for(model, arguments.file)
         features.check_lengths(model.backbone, corpus, arguments.window)
         print_row("name", "tokens", "log_likelihood")

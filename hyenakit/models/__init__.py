@@ -1,8 +1,16 @@
 """Whole models, built from any pattern of mixers."""
 
 from hyenakit.models.backbone import Backbone
+from hyenakit.models.classifier import SequenceClassifier
 from hyenakit.models.language_model import LanguageModel
 from hyenakit.models.loading import load
 from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer
 
-__all__ = ["Backbone", "ByteTokenizer", "JsonTokenizer", "LanguageModel", "load"]
+__all__ = [
+    "Backbone",
+    "ByteTokenizer",
+    "JsonTokenizer",
+    "LanguageModel",
+    "SequenceClassifier",
+    "load",
+]

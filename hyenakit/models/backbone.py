@@ -82,6 +82,11 @@ class Backbone(nn.Module):
         self.norm = make_norm(d_model)
 
     @property
+    def causal(self) -> bool:
+        """Whether no mixer sees the future. A mixer says that it does with `causal = False`."""
+        return all(getattr(block.mixer, "causal", True) for block in self.blocks)
+
+    @property
     def max_length(self) -> int | None:
         """The longest input that every mixer takes, or None if there is no limit."""
         limits = (getattr(block.mixer, "max_length", None) for block in self.blocks)

@@ -48,7 +48,7 @@ def advancing(
 
 def whole(backbone: Backbone, ids: Tensor, mask: Tensor | None) -> Tensor:
     """The features from one forward pass."""
-    if mask is None or not all(getattr(block.mixer, "causal", True) for block in backbone.blocks):
+    if mask is None or not backbone.causal:
         return backbone(ids, mask=mask)
     # Padding at the end reaches no causal mixer, so they need not know of it.
     return put_back(backbone(real_first(ids, mask)), mask)

@@ -1,27 +1,22 @@
 """Next-token prediction."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hyenakit.layers import SwiGLU
-from hyenakit.layers.base import reset_submodules
 from hyenakit.layers.checks import check_counts
-from hyenakit.layers.padding import as_mask
 from hyenakit.layers.streaming import State
-from hyenakit.models import chunks, saving
-from hyenakit.models.backbone import NORM_EPS, Backbone, Factory, check_ids
+from hyenakit.models import chunks
+from hyenakit.models.backbone import NORM_EPS, Backbone, Factory
 from hyenakit.models.decoding import continuation
+from hyenakit.models.model import Model
 from hyenakit.models.sampling import Sampler
-from hyenakit.models.tokenizer import ByteTokenizer, Tokenizer
 
 
-class LanguageModel(nn.Module):
+class LanguageModel(Model):
     """A backbone and a linear head that scores the next token.
 
     `mixers` maps names to factories, such as `partial(Attention, heads=4)`. `pattern` lists the
@@ -41,8 +36,7 @@ class LanguageModel(nn.Module):
         norm: str = "rms",
         norm_eps: float = NORM_EPS,
     ) -> None:
-        super().__init__()
-        self.backbone = Backbone(
+        backbone = Backbone(
             vocab_size,
             d_model,
             depth,
@@ -52,13 +46,7 @@ class LanguageModel(nn.Module):
             norm=norm,
             norm_eps=norm_eps,
         )
-        self.head = nn.Linear(d_model, vocab_size, bias=False)
-        is_bytes = vocab_size == ByteTokenizer.vocab_size
-        self.tokenizer: Tokenizer | None = ByteTokenizer() if is_bytes else None
-
-    def reset_parameters(self) -> None:
-        """Initialise every parameter and buffer afresh, as is needed after `to_empty`."""
-        reset_submodules(self)
+        super().__init__(backbone, nn.Linear(d_model, vocab_size, bias=False))
 
     def forward(
         self, ids: Tensor, *, mask: Tensor | None = None, segments: Tensor | None = None
@@ -132,50 +120,8 @@ class LanguageModel(nn.Module):
             )
         return scores if mask is None else scores.masked_fill(~(mask[:, :-1] & mask[:, 1:]), 0)
 
-    @torch.no_grad()
-    def embed(
-        self,
-        ids: Tensor,
-        *,
-        mask: Tensor | None = None,
-        chunk: int | None = None,
-        pool: str | None = None,
-    ) -> Tensor:
-        """The backbone's features: (batch, length, d_model), and zero at padding.
+    def _describe(self) -> dict[str, Any]:
+        return {"kind": "LanguageModel"}
 
-        With `pool="mean"` or `"last"`, one float32 vector for each row's real tokens.
-        """
-        mask = self._checked(ids, mask)
-        pieces = chunks.features(self.backbone, ids, mask, chunk)
-        if pool is None:
-            return torch.cat([x for _, x in pieces], dim=1)
-        return chunks.pooled(pieces, torch.ones_like(ids).bool() if mask is None else mask, pool)
-
-    def save(self, folder: str | PathLike[str]) -> None:
-        """Write config.json, model.safetensors and any tokenizer.json, for `hyenakit.load`."""
-        config = saving.describe("LanguageModel", self.backbone, self.tokenizer)
-        saving.check_loadable(self, self._rebuilt())
-        saving.write(Path(folder).expanduser(), config, self, self.tokenizer)
-
-    def _rebuilt(self) -> "LanguageModel":
-        """The model that `load` would build, without memory."""
-        backbone = self.backbone
-        blocks: Any = backbone.blocks
-        mixers = {
-            name: partial(saving.blank, block.mixer)
-            for name, block in zip(backbone.pattern, blocks, strict=False)
-        }
-        sizes = backbone.vocab_size, backbone.d_model, backbone.depth
-        ffn = partial(saving.blank, blocks[0].ffn)
-        with torch.device("meta"):
-            return LanguageModel(
-                *sizes, mixers=mixers, pattern=backbone.pattern, ffn=ffn, norm=backbone.norm_kind
-            )
-
-    def _checked(self, ids: Tensor, mask: Tensor | None) -> Tensor | None:
-        """Check an input, and return its mask as booleans."""
-        check_ids(ids)
-        limit = self.backbone.max_length
-        if limit is not None and ids.shape[1] > limit:
-            raise ValueError(f"ids has {ids.shape[1]} tokens, past max_length={limit}")
-        return None if mask is None else as_mask(mask, ids)
+    def _rebuilt(self, **backbone: Any) -> Model:
+        return LanguageModel(**backbone)

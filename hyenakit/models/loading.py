@@ -14,7 +14,8 @@ from torch import nn
 
 from hyenakit.errors import InputError
 from hyenakit.models import importers
-from hyenakit.models.backbone import Factory
+from hyenakit.models.backbone import Backbone, Factory
+from hyenakit.models.classifier import SequenceClassifier
 from hyenakit.models.language_model import LanguageModel
 from hyenakit.models.saving import (
     CONFIG,
@@ -27,7 +28,16 @@ from hyenakit.models.saving import (
 )
 from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer, Tokenizer
 
-MODELS = {"LanguageModel": LanguageModel}
+
+def _classifier(
+    outputs: int, pool: str, classes: list[str] | None, **backbone: Any
+) -> SequenceClassifier:
+    model = SequenceClassifier(Backbone(**backbone), outputs, pool=pool)
+    model.classes = classes
+    return model
+
+
+MODELS = {"LanguageModel": LanguageModel, "SequenceClassifier": _classifier}
 TOKENIZERS = {
     "bytes": lambda folder: ByteTokenizer(),
     "json": lambda folder: JsonTokenizer.from_file(_required(folder, TOKENIZER)),
@@ -44,7 +54,7 @@ def load(
     ffn: Factory | None = None,
     heads: int | None = None,
     tokenizer: Tokenizer | str | PathLike[str] | None = None,
-) -> LanguageModel:
+) -> LanguageModel | SequenceClassifier:
     """Load a model in eval mode, by default on the CPU.
 
     `path` is a folder that `save` wrote, a Hugging Face HyenaDNA or Llama folder, or an original
@@ -55,6 +65,7 @@ def load(
     `heads` of its attention nor its `tokenizer`, which may be the path of a tokenizer.json.
     """
     path = Path(path).expanduser()
+    model: LanguageModel | SequenceClassifier
     if path.is_file():
         _check_unused("an H3 file", mixers=mixers, ffn=ffn)
         with _explained(path):
@@ -112,9 +123,9 @@ def _importer(model_type: str) -> Callable[..., LanguageModel]:
 
 def _build(
     folder: Path, config: dict[str, Any], own_mixers: Mapping[str, Factory], own_ffn: Factory | None
-) -> LanguageModel:
+) -> LanguageModel | SequenceClassifier:
     keywords = {key: value for key, value in config.items() if not key.startswith("format")}
-    cls = _look_up(MODELS, keywords.pop("kind"))
+    build = _look_up(MODELS, keywords.pop("kind"))
     dtype = _look_up(DTYPES, keywords.pop("dtype"))
     tokenizer = keywords.pop("tokenizer")
     saved_mixers = dict(keywords.pop("mixers"))
@@ -123,7 +134,7 @@ def _build(
         for name, layer in saved_mixers.items()
     }
     saved_ffn = keywords.pop("ffn")
-    model = cls(**keywords, mixers=mixers, ffn=own_ffn or _factory(saved_ffn, "ffn=factory"))
+    model = build(**keywords, mixers=mixers, ffn=own_ffn or _factory(saved_ffn, "ffn=factory"))
     model.tokenizer = None if tokenizer is None else _look_up(TOKENIZERS, tokenizer["kind"])(folder)
     return model.to(dtype)
 

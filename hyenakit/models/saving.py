@@ -35,15 +35,17 @@ LAYERS: dict[str, Any] = {
 CUSTOM = "custom"
 
 
-def describe(kind: str, backbone: Backbone, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    """The contents of config.json."""
+def describe(
+    head: dict[str, Any], backbone: Backbone, tokenizer: Tokenizer | None
+) -> dict[str, Any]:
+    """The contents of config.json. `head` holds the model's kind and its own settings."""
     mixers: dict[str, list[Any]] = {name: [] for name in backbone.pattern}
     for name, block in zip(cycle(backbone.pattern), backbone.blocks):
         mixers[name].append(block.mixer)
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "kind": kind,
+        **head,
         "dtype": str(backbone.embedding.weight.dtype).removeprefix("torch."),
         "tokenizer": None if tokenizer is None else _describe_tokenizer(tokenizer),
         "vocab_size": backbone.vocab_size,

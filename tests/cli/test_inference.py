@@ -198,3 +198,13 @@ def test_help(name, option, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([name, "--help"])
     assert option in capsys.readouterr().out
+
+
+def test_a_classifier_embeds_like_its_backbone_but_neither_generates_nor_scores(command, capsys):
+    hyenakit.models.SequenceClassifier(hyenakit.load("model").backbone, 2).save("classifier")
+    for folder in ("model", "classifier"):
+        command("embed", folder, "a.fa", "-o", f"{folder}.npy")
+    assert np.array_equal(np.load("classifier.npy"), np.load("model.npy"))
+    for arguments in (["generate", "classifier", "--prompt=A"], ["score", "classifier", "a.fa"]):
+        assert main(arguments) == 2
+        assert "classifier is a SequenceClassifier" in capsys.readouterr().err

@@ -1,0 +1,50 @@
+"""A class, or any numbers, for each whole sequence."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyenakit.layers.checks import check_counts
+from hyenakit.models import chunks
+from hyenakit.models.backbone import Backbone
+from hyenakit.models.model import Model
+
+
+class SequenceClassifier(Model):
+    """A backbone, its features pooled over each sequence, and a linear head.
+
+    The `outputs` are logits of classes or predicted values. `pool` is "mean" or "last".
+    Assign `classes`, a name for each output, and `tokenizer` to have them saved with the model.
+    """
+
+    def __init__(self, backbone: Backbone, outputs: int, *, pool: str = "mean") -> None:
+        if not isinstance(backbone, Backbone):
+            raise TypeError(
+                "backbone must be a Backbone, such as a model's .backbone; "
+                f"got a {type(backbone).__name__}"
+            )
+        check_counts(outputs=outputs)
+        if pool not in chunks.POOLS:
+            raise ValueError(f"pool must be 'mean' or 'last', got {pool!r}")
+        weight = backbone.embedding.weight
+        head = torch.nn.Linear(backbone.d_model, outputs, device=weight.device, dtype=weight.dtype)
+        super().__init__(backbone, head)
+        self.outputs, self.pool = outputs, pool
+        self.classes: list[str] | None = None
+
+    def forward(self, ids: Tensor, *, mask: Tensor | None = None) -> Tensor:
+        """(batch, length) token ids to (batch, outputs)."""
+        mask = self._checked(ids, mask)
+        x = chunks.whole(self.backbone, ids, mask)
+        real = torch.ones_like(ids).bool() if mask is None else mask
+        return self.head(chunks.pooled([(slice(None), x)], real, self.pool).to(x.dtype))
+
+    def _describe(self) -> dict[str, Any]:
+        if self.classes is not None and len(self.classes) != self.outputs:
+            raise ValueError(f"classes must name {self.outputs} outputs, got {len(self.classes)}")
+        head = {"outputs": self.outputs, "pool": self.pool, "classes": self.classes}
+        return {"kind": "SequenceClassifier", **head}
+
+    def _rebuilt(self, **backbone: Any) -> Model:
+        return SequenceClassifier(Backbone(**backbone), self.outputs)
