@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -23,6 +23,14 @@ class Batch(NamedTuple):
 
     def target_count(self) -> Tensor:
         return (self.targets != NO_TARGET).sum()
+
+
+class Batches(Protocol):
+    """A numbered series of batches, of this module's kind or another."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 @dataclass(frozen=True)
