@@ -8,10 +8,12 @@ from typing import Any
 USAGE = """\
 usage: hyenakit train [key=value ...]
 
-Train a language model on text, FASTA, JSON Lines or .npy token ids. For example:
+Train a language model on text, FASTA, JSON Lines or .npy token ids, or a classifier on a CSV
+or TSV file. For example:
 
   hyenakit train
   hyenakit train model=h3 data.path=book.txt data.length=512 output=runs/book
+  hyenakit train task=classify data.path=labelled.csv init_from=runs/book/model
 
 Presets:      model={presets}
 Experiments:  experiment={experiments}
@@ -22,7 +24,7 @@ Keys, with their defaults:
 
 
 def register(commands: Any) -> None:
-    parser = commands.add_parser("train", help="train a language model", add_help=False)
+    parser = commands.add_parser("train", help="train or fine-tune a model", add_help=False)
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.set_defaults(run=run)

@@ -15,6 +15,9 @@ model:
     _target_: hyenakit.layers.SwiGLU
     hidden: null
 
+task: next_token
+init_from: null
+pool: mean
 backend: auto
 seed: 0
 output: null

@@ -13,14 +13,14 @@ from hydra.utils import instantiate
 from torch import nn
 
 from hyenakit import data
-from hyenakit.data.batches import Batch
 from hyenakit.data.files import local_path, reading
 from hyenakit.errors import InputError
 from hyenakit.layers import set_backend
-from hyenakit.models import LanguageModel
+from hyenakit.models import LanguageModel, load
 from hyenakit.models.backbone import Factory
+from hyenakit.models.model import Model
 from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer, Tokenizer
-from hyenakit.ops.dispatch import AUTO, record_backends
+from hyenakit.ops.dispatch import AUTO
 from hyenakit.training import schema
 
 
@@ -77,21 +77,12 @@ def read_splits(config: schema.Data, vocabulary: data.Vocabulary) -> Splits:
     return Splits(train, val)
 
 
-def build_model(config: schema.Config) -> LanguageModel:
-    spec = config.model
-    mixers = {name: _factory(f"model.mixers.{name}", layer) for name, layer in spec.mixers.items()}
-    ffn = _factory("model.ffn", spec.ffn)
-    tokenizer = _tokenizer(config.data.tokenizer)
-    with _blame("model", settings=["pattern"]):
-        model = LanguageModel(
-            tokenizer.vocab_size,
-            spec.d_model,
-            spec.depth,
-            mixers=mixers,
-            pattern=spec.pattern,
-            ffn=ffn,
-        )
-    model.tokenizer = tokenizer
+def build_model(config: schema.Config, spare_ids: int = 0) -> Model:
+    """The model of `init_from`, or a new language model with `spare_ids` past its tokenizer's."""
+    if config.init_from is None:
+        model: Model = _new_model(config, spare_ids)
+    else:
+        model = _saved_model(config.init_from, config.data.tokenizer)
     try:
         if config.backend != AUTO:  # Otherwise each layer keeps the backend it was built with.
             set_backend(model, config.backend)
@@ -100,9 +91,41 @@ def build_model(config: schema.Config) -> LanguageModel:
     limit = model.backbone.max_length
     if limit is not None and config.data.length > limit:
         raise InputError(f"data.length={config.data.length} is past a mixer's max_length={limit}")
-    for name, block in zip(model.backbone.pattern, model.backbone.blocks, strict=False):
-        if not getattr(block.mixer, "causal", True):
-            raise InputError(f"model.mixers.{name} must be causal, or it sees the token to predict")
+    return model
+
+
+def _new_model(config: schema.Config, spare_ids: int) -> LanguageModel:
+    spec = config.model
+    mixers = {name: _factory(f"model.mixers.{name}", layer) for name, layer in spec.mixers.items()}
+    ffn = _factory("model.ffn", spec.ffn)
+    tokenizer = _tokenizer(config.data.tokenizer)
+    with _blame("model", settings=["pattern"]):
+        model = LanguageModel(
+            tokenizer.vocab_size + spare_ids,
+            spec.d_model,
+            spec.depth,
+            mixers=mixers,
+            pattern=spec.pattern,
+            ffn=ffn,
+        )
+    model.tokenizer = tokenizer
+    return model
+
+
+def _saved_model(path: str, tokenizer_path: str | None) -> Model:
+    try:
+        model = load(local_path(path), dtype=torch.float32).train()
+    except OSError as error:
+        raise InputError(f"init_from: {error}") from error
+    if tokenizer_path is not None:
+        if model.tokenizer is not None:
+            raise InputError(f"{path} has its own tokenizer; leave data.tokenizer out")
+        model.tokenizer = _tokenizer(tokenizer_path)
+        if model.tokenizer.vocab_size > model.backbone.vocab_size:
+            raise InputError(
+                f"{tokenizer_path} has {model.tokenizer.vocab_size} ids, "
+                f"but {path} takes only {model.backbone.vocab_size}"
+            )
     return model
 
 
@@ -160,17 +183,3 @@ def check_packs(model: LanguageModel, splits: Splits) -> None:
             raise InputError(
                 f"model.mixers.{name} must take forward(x, segments=...) to train on documents"
             ) from error
-
-
-def probe_backends(model: LanguageModel, batch: Batch, hardware: Hardware) -> dict[str, str]:
-    """Run one batch as training will, and name the backend that each op ran on."""
-    model, ids = model.to(hardware.device), batch.inputs.to(hardware.device)
-    segments = None if batch.segments is None else batch.segments.to(hardware.device)
-    with hardware.autocast(), record_backends() as used:
-        try:
-            model(ids, segments=segments)
-        except ValueError as error:
-            set_backend(model, AUTO)
-            model(ids, segments=segments)  # If this fails too, the backend was not the cause.
-            raise InputError(str(error)) from error
-    return {op: "+".join(sorted(names)) for op, names in sorted(used.items())}

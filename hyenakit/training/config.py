@@ -16,7 +16,7 @@ from hyenakit.training.schema import Config
 CONFIGS = "hyenakit.configs"
 
 # Hydra's grammar rejects or rewrites ordinary file names, so these values never pass through it.
-PATH_KEYS = ("data.path", "data.val_path", "data.tokenizer", "output")
+PATH_KEYS = ("data.path", "data.val_path", "data.tokenizer", "init_from", "output")
 
 
 def compose(overrides: Sequence[str] = ()) -> Config:

@@ -7,7 +7,7 @@ import plotille  # type: ignore[import-untyped, unused-ignore]
 import torch
 
 from hyenakit.data.terminal import printable
-from hyenakit.models import LanguageModel
+from hyenakit.models import Backbone, LanguageModel
 from hyenakit.training import schema
 from hyenakit.training.assembly import Hardware, Splits
 
@@ -15,18 +15,19 @@ PROMPT_TOKENS, SAMPLE_TOKENS, SAMPLE_TEMPERATURE = 32, 256, 0.7
 
 
 def opening(
-    config: schema.Config, metrics: dict[str, Any], splits: Splits, hardware: Hardware
+    config: schema.Config,
+    backbone: Backbone,
+    metrics: dict[str, Any],
+    data: dict[str, str],
+    hardware: Hardware,
 ) -> str:
-    model, cuda = config.model, hardware.device.type == "cuda"
+    cuda = hardware.device.type == "cuda"
     device = torch.cuda.get_device_name(hardware.device) if cuda else "CPU"
-    corpus = splits.train.corpus
-    documents = f", {len(corpus.records):,} documents" if corpus.has_documents else ""
     rows = {
-        "model": f"{metrics['parameters']:,} parameters, width {model.d_model}, "
-        f"depth {model.depth}: {', '.join(model.pattern[: model.depth])}",
-        "data": f"{corpus.source}{documents}: {len(splits.train):,} tokens to train on, "
-        f"{len(splits.val):,} to validate",
-        "skipped": _skipped(sorted({*corpus.skipped, *splits.val.corpus.skipped})),
+        "model": f"{metrics['parameters']:,} parameters, width {backbone.d_model}, "
+        f"depth {backbone.depth}: {', '.join(backbone.pattern)}",
+        "from": config.init_from or "",
+        **data,
         "training": f"{config.trainer.max_steps:,} steps of {config.data.batch_size} x "
         f"{config.data.length} tokens on {device}, {'bfloat16' if hardware.bf16 else 'float32'}",
         "backends": ", ".join(f"{op}={name}" for op, name in metrics["backends"].items()),
@@ -34,10 +35,21 @@ def opening(
     return _table(rows) + "\n"
 
 
-def closing(metrics: dict[str, Any], output: Path) -> str:
+def corpus_rows(splits: Splits) -> dict[str, str]:
+    corpus = splits.train.corpus
+    documents = f", {len(corpus.records):,} documents" if corpus.has_documents else ""
+    return {
+        "data": f"{corpus.source}{documents}: {len(splits.train):,} tokens to train on, "
+        f"{len(splits.val):,} to validate",
+        "skipped": _skipped(sorted({*corpus.skipped, *splits.val.corpus.skipped})),
+    }
+
+
+def closing(metrics: dict[str, Any], unit: str, figures: dict[str, float], output: Path) -> str:
     rows = {
         "loss": f"{metrics['train_loss']:.3f} in training, {metrics['val_loss']:.3f} on the whole "
-        "validation split, in nats per token",
+        f"validation split, in {unit}",
+        **{name.removeprefix("val_"): f"{x:.4g} in validation" for name, x in figures.items()},
         "speed": f"{metrics['tokens_per_second']:,.0f} tokens per second",
         "saved": str(output / "model"),
     }

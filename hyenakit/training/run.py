@@ -14,13 +14,11 @@ from lightning import Callback, Trainer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import DataLoader, Subset
 
-from hyenakit.data import RandomBatches, SequentialBatches, Vocabulary
-from hyenakit.data.batches import Batch
 from hyenakit.training import assembly, callbacks, output, report, schema
 from hyenakit.training.assembly import Hardware
-from hyenakit.training.task import NextToken
+from hyenakit.training.tasks import TASKS
 
 
 def train(config: schema.Config) -> dict[str, Any]:
@@ -28,21 +26,16 @@ def train(config: schema.Config) -> dict[str, Any]:
     schema.check_ranges(config)
     hardware = assembly.choose_hardware(config.trainer)
     torch.manual_seed(config.seed)
-    model = assembly.build_model(config)
-    vocabulary = Vocabulary(model.backbone.vocab_size, model.tokenizer)
-    splits = assembly.read_splits(config.data, vocabulary)
-    assembly.check_packs(model, splits)
-    shape = {"length": config.data.length, "batch_size": config.data.batch_size}
-    batches = RandomBatches(splits.train, **shape, steps=config.trainer.max_steps, seed=config.seed)
-    val_batches = SequentialBatches(splits.val, **shape)
+    task = TASKS[config.task](config)
+    model, batches, val_batches = task.model, task.train_batches, task.val_batches
     metrics: dict[str, Any] = {
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "backends": assembly.probe_backends(model, batches[0], hardware),
+        "backends": task.probe_backends(hardware),
     }
     folder = output.claim(config.output)
-    print(report.opening(config, metrics, splits, hardware), flush=True)
+    data = task.describe_data()
+    print(report.opening(config, model.backbone, metrics, data, hardware), flush=True)
 
-    task = NextToken(model, config)
     losses, speed = callbacks.Losses(config.trainer.log_every_n_steps), callbacks.Throughput()
     watchers = [
         speed,
@@ -56,17 +49,19 @@ def train(config: schema.Config) -> dict[str, Any]:
         trainer.fit(task, _loader(batches, hardware), _loader(some_val_batches, hardware))
         trainer.validate(task, _loader(val_batches, hardware), verbose=False)
 
-    step = trainer.global_step
+    step, figures = trainer.global_step, task.finish(hardware)
     metrics |= {
         "step": step,
         "train_loss": losses.train[step],
         "val_loss": losses.val[step],
+        **figures,
         "tokens_per_second": speed.tokens_per_second,
     }
     model.save(folder.absolute() / "model")
     (folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
-    sample = report.sample(model, splits, config.data.length, hardware)
-    print("", report.plot(losses.train), "", sample, "", report.closing(metrics, folder), sep="\n")
+    closing = report.closing(metrics, task.unit, figures, folder)
+    for part in filter(None, [report.plot(losses.train), task.sample(hardware), closing]):
+        print(f"\n{part}")
     return metrics
 
 
@@ -94,11 +89,11 @@ def _trainer(
     )
 
 
-def _loader(batches: Dataset[Batch], hardware: Hardware) -> DataLoader[Batch]:
+def _loader(batches: Any, hardware: Hardware) -> DataLoader[Any]:
     return DataLoader(batches, batch_size=None, pin_memory=hardware.device.type == "cuda")
 
 
-def _spread(batches: SequentialBatches, count: int) -> Dataset[Batch]:
+def _spread(batches: Any, count: int) -> Subset[Any]:
     """At most `count` of the batches, evenly spaced."""
     count = min(count, len(batches))
     return Subset(batches, [i * len(batches) // count for i in range(count)])

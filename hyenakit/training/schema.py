@@ -11,6 +11,8 @@ from hyenakit.errors import InputError
 
 Rule = tuple[str, Callable[[Any], bool]]
 
+TASK_NAMES = ("next_token", "masked", "classify", "regress")
+
 COUNT: Rule = ("1 or more", lambda x: x >= 1)
 POSITIVE: Rule = ("above 0 and finite", lambda x: 0 < x < inf)
 NOT_NEGATIVE: Rule = ("0 or more, and finite", lambda x: 0 <= x < inf)
@@ -49,6 +51,10 @@ class Data:
     tokenizer: str | None = key("a tokenizer.json; null: each byte is a token", PATH)
     length: int = key("tokens in a sequence", COUNT)
     batch_size: int = key("sequences in a step", COUNT)
+    sequence_column: str = key("tables: the column to read")
+    label_column: str = key("tables: the column to predict")
+    header: list[str] | None = key("tables: the columns' names, if the file has no header")
+    fold: int = key("tables: which val_fraction of the rows is held out", NOT_NEGATIVE)
 
 
 @dataclass
@@ -77,6 +83,9 @@ class Config:
     data: Data
     optimizer: Optimizer
     trainer: Trainer
+    task: str = key(", ".join(TASK_NAMES), one_of(*TASK_NAMES))
+    init_from: str | None = key("a saved or importable model, used in place of model.*", PATH)
+    pool: str = key("classify and regress: mean or last", one_of("mean", "last"))
     backend: Any = key("a name, or one per op: {fft_conv:reference}")
     seed: int = key("decides the initial weights and the batches", SEED)
     output: str | None = key("the run's folder; null: a new one under runs/", PATH)

@@ -15,7 +15,7 @@ from hyenakit.data.tokens import BYTES
 from hyenakit.errors import DivergedError
 from hyenakit.training import assembly, callbacks, compose, train
 from hyenakit.training.config import options
-from hyenakit.training.task import NextToken
+from hyenakit.training.tasks.tokens import NextToken
 from tests.support import DEVICE
 from tests.training.tiny import TEXT, TINY
 
@@ -50,8 +50,8 @@ def test_every_preset_learns(preset):
     assert {type(block.mixer).__name__ for block in blocks} == MIXERS[preset]
 
 
-@pytest.mark.parametrize("experiment", options("experiment"))
-def test_every_experiment_learns(experiment):
+@pytest.mark.parametrize("experiment", sorted(set(options("experiment")) - {"splice"}))
+def test_every_next_token_experiment_learns(experiment):
     metrics = run(f"experiment={experiment}", "trainer.max_steps=8", "optimizer.lr=0.02")
     assert metrics["val_loss"] < math.log(256) - 1
 

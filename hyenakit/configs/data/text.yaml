@@ -4,3 +4,7 @@ val_fraction: 0.1
 tokenizer: null
 length: 128
 batch_size: 8
+sequence_column: sequence
+label_column: label
+header: null
+fold: 0

@@ -1,0 +1,17 @@
+"""What a model can be trained to do."""
+
+from collections.abc import Callable
+
+from hyenakit.training.schema import Config
+from hyenakit.training.tasks.base import Task
+from hyenakit.training.tasks.labels import Classify, Regress
+from hyenakit.training.tasks.tokens import Masked, NextToken
+
+TASKS: dict[str, Callable[[Config], Task]] = {
+    "next_token": NextToken,
+    "masked": Masked,
+    "classify": Classify,
+    "regress": Regress,
+}
+
+__all__ = ["TASKS", "Task"]

@@ -1,0 +1,96 @@
+"""Tasks that predict a corpus's own tokens."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from hyenakit.data import RandomBatches, SequentialBatches, Vocabulary
+from hyenakit.data.batches import NO_TARGET, Batch
+from hyenakit.data.masking import MaskedBatches
+from hyenakit.errors import InputError
+from hyenakit.models import LanguageModel
+from hyenakit.training import assembly, report, schema
+from hyenakit.training.tasks.base import Task
+
+
+class TokenTask(Task):
+    """Mean cross-entropy of the target tokens, in nats."""
+
+    model: LanguageModel
+
+    def __init__(self, model: LanguageModel, config: schema.Config, vocab_size: int) -> None:
+        super().__init__(model, config)
+        self.splits = assembly.read_splits(config.data, Vocabulary(vocab_size, model.tokenizer))
+        assembly.check_packs(model, self.splits)
+        shape = {"length": config.data.length, "batch_size": config.data.batch_size}
+        steps, seed = config.trainer.max_steps, config.seed
+        self.train_batches = RandomBatches(self.splits.train, **shape, steps=steps, seed=seed)
+        self.val_batches = SequentialBatches(self.splits.val, **shape)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.model(batch.inputs, segments=batch.segments)
+
+    def loss(self, batch: Batch) -> Tensor:
+        logits = self(batch).flatten(0, 1).float()
+        total = F.cross_entropy(
+            logits, batch.targets.flatten(), ignore_index=NO_TARGET, reduction="sum"
+        )
+        return total / batch.target_count().clamp(min=1)
+
+    def describe_data(self) -> dict[str, str]:
+        return report.corpus_rows(self.splits)
+
+
+class NextToken(TokenTask):
+    """Each token from those before it."""
+
+    unit = "nats per token"
+
+    def __init__(self, config: schema.Config) -> None:
+        model = _language_model(config, spare_ids=0)
+        for name, block in zip(model.backbone.pattern, model.backbone.blocks, strict=False):
+            if not getattr(block.mixer, "causal", True):
+                owner = f"the mixer {name} of {config.init_from}"
+                raise InputError(
+                    f"{owner if config.init_from else f'model.mixers.{name}'} must be causal, "
+                    "or it sees the token to predict; task=masked trains a bidirectional model"
+                )
+        super().__init__(model, config, model.backbone.vocab_size)
+
+    def sample(self, hardware: assembly.Hardware) -> str:
+        if self.model.tokenizer is None:
+            return ""
+        return report.sample(self.model, self.splits, self.config.data.length, hardware)
+
+
+class Masked(TokenTask):
+    """Hidden tokens from those on both sides. The embedding's last id stands for a hidden token."""
+
+    unit = "nats per hidden token"
+
+    def __init__(self, config: schema.Config) -> None:
+        model = _language_model(config, spare_ids=1)
+        if model.backbone.causal:
+            advice = "use model=hyena +model.mixers.hyena.causal=false, for example"
+            raise InputError(
+                "task=masked needs a bidirectional model, but every mixer is causal; "
+                + (f"{config.init_from} can train with next_token" if config.init_from else advice)
+            )
+        mask_id = model.backbone.vocab_size - 1
+        if model.tokenizer is not None and model.tokenizer.vocab_size > mask_id:
+            raise InputError(
+                f"task=masked needs an id for hidden tokens, but the tokenizer of "
+                f"{config.init_from} uses all {mask_id + 1}; build it with one more"
+            )
+        super().__init__(model, config, mask_id)
+        self.train_batches = MaskedBatches(self.train_batches, mask_id=mask_id, seed=config.seed)
+        self.val_batches = MaskedBatches(self.val_batches, mask_id=mask_id, seed=0)
+
+
+def _language_model(config: schema.Config, spare_ids: int) -> LanguageModel:
+    model = assembly.build_model(config, spare_ids)
+    if not isinstance(model, LanguageModel):
+        raise InputError(
+            f"task={config.task} needs a language model, but {config.init_from} is a "
+            "SequenceClassifier, which has no head for tokens"
+        )
+    return model

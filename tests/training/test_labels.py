@@ -1,0 +1,118 @@
+"""task=classify and task=regress, from scratch and from a saved model."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import hyenakit
+from hyenakit.errors import InputError
+from hyenakit.models import SequenceClassifier
+from hyenakit.training import compose, train
+from hyenakit.training.tasks import TASKS
+from tests.models.builders import small_model
+from tests.support import relative_error, shared
+from tests.training.test_run import ONE_BLOCK, checkpoint, run
+
+SEQUENCES = ["".join(bases) for n in (3, 4, 5) for bases in itertools.product("AG", repeat=n)]
+TRAIN, VAL = SEQUENCES[::2] + SEQUENCES[1::6], SEQUENCES[3::6]
+TABLES = ["data.path=train.csv", "data.val_path=val.csv", "trainer.precision=32-true"]
+LEARN = [*ONE_BLOCK, *TABLES, "trainer.max_steps=30", "data.batch_size=8", "optimizer.lr=0.02"]
+
+
+def richer(sequence):
+    return "G" if 2 * sequence.count("G") > len(sequence) else "A"
+
+
+def melting_point(sequence):
+    return 3000 + 400 * sequence.count("G") / len(sequence)
+
+
+def write_tables(label):
+    for name, sequences in {"train.csv": TRAIN, "val.csv": VAL}.items():
+        Path(name).write_text("sequence,label\n" + "".join(f"{s},{label(s)}\n" for s in sequences))
+
+
+@torch.no_grad()
+def predict(model, sequences):
+    return torch.cat([model(torch.tensor([model.tokenizer.encode(s)])) for s in sequences])
+
+
+def test_classify_learns_and_reports_what_the_saved_model_does():
+    write_tables(richer)
+    metrics = run("task=classify", *LEARN)
+    model = hyenakit.load("out/model", dtype=torch.float64)
+    logits, want = predict(model, VAL), torch.tensor([model.classes.index(richer(s)) for s in VAL])
+    assert model.classes == ["A", "G"]
+    assert metrics["val_accuracy"] == (logits.argmax(1) == want).double().mean().item() > 0.8
+    assert metrics["val_loss"] == pytest.approx(F.cross_entropy(logits, want).item(), abs=1e-5)
+
+
+def test_regress_learns_and_the_saved_model_predicts_in_the_labels_unit():
+    write_tables(melting_point)
+    metrics = run("task=regress", *LEARN)
+    want = np.array([melting_point(s) for s in VAL])
+    errors = predict(hyenakit.load("out/model", dtype=torch.float64), VAL)[:, 0].numpy() - want
+    assert metrics["val_rmse"] == pytest.approx(np.mean(errors**2) ** 0.5, rel=1e-3)
+    assert metrics["val_mae"] == pytest.approx(np.abs(errors).mean(), rel=1e-3)
+    assert metrics["val_rmse"] < want.std() / 2
+
+
+def test_hyenadna_imported_fine_tuned_saved_and_reloaded_predicts_the_same():
+    write_tables(richer)
+    folder = shared("golden/hyenadna-hf")
+    overrides = ["task=classify", f"init_from={folder}", *TABLES]
+    run(*overrides)
+    imported, reloaded = hyenakit.load(folder), hyenakit.load("out/model")
+    trained = TASKS["classify"](compose(overrides))
+    trained.load_state_dict(checkpoint()["state_dict"])
+    lower = [sequence.lower() for sequence in VAL]
+    assert torch.equal(predict(reloaded, lower), predict(trained.model.eval(), VAL))
+    tuned, original = (model.backbone.embedding.weight for model in (reloaded, imported))
+    assert 0 < (tuned - original).abs().max() < 0.02  # Two steps of about 0.005.
+
+
+@pytest.mark.parametrize(("classes", "kept"), [(["A", "G"], True), (["x", "y"], False)])
+def test_a_classifier_keeps_its_head_for_the_same_classes(classes, kept):
+    write_tables(richer)
+    start = SequenceClassifier(small_model(["se"]).backbone, 2).cpu()
+    start.classes = classes
+    start.save("start")
+    model = TASKS["classify"](compose(["init_from=start", *TABLES])).model
+    assert torch.equal(model.head.weight, start.head.weight) == kept
+    assert relative_error(model.backbone.embedding.weight, start.backbone.embedding.weight) == 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("data.path=null", "data.path must name a CSV or TSV file"),
+        ("data.length=4", "line 14: 5 tokens, not from 1 to data.length=4"),
+        ("task=regress", "line 2: the label 'A' is not a finite number"),
+        ("data.val_path=one.csv", "line 2: the label '7' is not in the training data"),
+        ("data.path=one.csv data.val_path=one.csv", "has only the class '7'"),
+        ("task=regress data.path=one.csv data.val_path=one.csv", "every label to train on"),
+        ("data.path=one.csv data.val_path=null", "too few distinct sequences"),
+        ("data.val_path=null data.fold=10", "past the last fold"),
+        ("init_from=absent", "init_from: no model at absent"),
+        ("init_from=bytes data.tokenizer=t.json", "bytes has its own tokenizer"),
+        ("init_from=ids", "has no tokenizer"),
+    ],
+)
+def test_bad_input_is_refused_before_training(overrides, message):
+    write_tables(richer)
+    Path("one.csv").write_text("sequence,label\nA,7\n")
+    small_model(["se"]).save("bytes")
+    small_model(["se"], vocab_size=9).save("ids")
+    with pytest.raises(InputError, match=message):
+        run("task=classify", *ONE_BLOCK, *TABLES, *overrides.split())
+    assert not Path("out").exists()
+
+
+def test_the_splice_experiment_beats_the_majority_class():
+    data = f"data.path={shared('data/splice.data')}"
+    metrics = train(compose(["experiment=splice", data, "trainer.max_steps=60"]))
+    assert metrics["val_accuracy"] > 0.7
