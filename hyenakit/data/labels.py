@@ -1,6 +1,7 @@
 """A table's label cell to a class or a number. A ValueError marks a bad row."""
 
 import math
+import unicodedata
 
 MISSING = {"na", "n/a", "#n/a", "nan", "null"}
 
@@ -32,7 +33,7 @@ class Classes:
         try:
             meaning: str | float = parse_number(label)
         except ValueError:
-            meaning = label.casefold()
+            meaning = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")
         if (first := self._spellings.setdefault(meaning, label)) != label:
             raise ValueError(f"the label {label!r:.40} was {first!r:.40} earlier; spell it one way")
         return label

@@ -16,6 +16,7 @@ Example = TypeVar("Example")
 
 SEPARATORS = ",\t;|"
 ROWS_TO_FIND_THE_HEADER = 20
+TOTALS = ("total", "grand total")
 LONGEST_CELL = 2**31 - 1  # The csv module's own limit is shorter than many genes.
 
 
@@ -58,9 +59,12 @@ def read_table(
             title_lines.append(line)
         elif line > header.line:
             try:
-                examples.append(parse(*_pick(cells, names, wanted)))
+                sequence, label = _pick(cells, names, wanted)
+                examples.append(parse(sequence, label))
             except ValueError as error:
                 bad.add(line, error)
+    if examples and sequence.casefold() in TOTALS:
+        bad.add(line, f"the table ends in a {sequence!r} row; remove it")
     bad.check()
     if not examples:
         raise InputError(f"{path} has a header but no rows")

@@ -171,15 +171,13 @@ def _blame(key: str, settings: list[str]) -> Iterator[None]:
         raise InputError(f"{key}: {error}") from error
 
 
-def check_packs(model: LanguageModel, splits: Splits) -> None:
-    """Documents can be kept apart only by mixers that take `segments`."""
-    if not (splits.train.corpus.has_documents or splits.val.corpus.has_documents):
-        return
+def check_mixers_take(model: Model, keyword: str, purpose: str) -> None:
+    """A user's own mixer may lack `segments` or `mask`."""
     blocks: Any = model.backbone.blocks
     for name, block in zip(model.backbone.pattern, blocks, strict=False):
         try:
-            inspect.signature(block.mixer.forward).bind_partial(segments=None)
+            inspect.signature(block.mixer.forward).bind_partial(**{keyword: None})
         except TypeError as error:
             raise InputError(
-                f"model.mixers.{name} must take forward(x, segments=...) to train on documents"
+                f"model.mixers.{name} must take forward(x, {keyword}=...) to {purpose}"
             ) from error

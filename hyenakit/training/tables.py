@@ -35,7 +35,8 @@ def read_tables(
     if (tokenizer := model.tokenizer) is None:
         raise InputError("the model of init_from has no tokenizer; pass data.tokenizer")
     columns = Columns(config.sequence_column, config.label_column, config.header)
-    dtype, skipped = Vocabulary(model.backbone.vocab_size, tokenizer).dtype, []
+    dtype = Vocabulary(model.backbone.vocab_size, tokenizer).dtype
+    skipped: list[str] = []
 
     def read(path: str, parse_label: ParseLabel) -> list[Example]:
         def parse(sequence: str, label: str) -> Example:

@@ -72,6 +72,8 @@ def test_every_bad_row_is_reported_with_its_line(read):
         (f"{CLEAN}3,A,été\n".encode("cp1252"), "not UTF-8 at line 4"),
         (f"{CLEAN}3,A,Yes\n", "line 4: the label 'Yes' was 'yes' earlier"),
         (f"{CLEAN}3,A,1\n4,C,1.0\n", "line 5: the label '1.0' was '1' earlier"),
+        (f"{CLEAN}3,A,no.\n", "line 4: the label 'no.' was 'no' earlier"),
+        (f"{CLEAN},Total,2\n", "line 4: the table ends in a 'Total' row"),
         (f"{CLEAN}3,A,#N/A\n", "line 4: the label '#N/A' marks a missing value"),
     ],
 )

@@ -112,6 +112,13 @@ def test_bad_input_is_refused_before_training(overrides, message):
     assert not Path("out").exists()
 
 
+def test_a_bidirectional_model_needs_mixers_that_take_a_mask():
+    write_tables(richer)
+    own = ["+model.mixers.own._target_=torch.nn.Identity", "model.pattern=[own,hyena]"]
+    with pytest.raises(InputError, match=r"model\.mixers\.own must take forward\(x, mask"):
+        run("task=classify", *TABLES, *own, "+model.mixers.hyena.causal=false")
+
+
 def test_the_splice_experiment_beats_the_majority_class():
     data = f"data.path={shared('data/splice.data')}"
     metrics = train(compose(["experiment=splice", data, "trainer.max_steps=60"]))

@@ -35,6 +35,8 @@ class LabelTask(Task):
         target: Callable[[Any], float],
     ) -> None:
         super().__init__(model, config)
+        if not model.backbone.causal:  # Padding at the end of a row reaches no causal mixer.
+            assembly.check_mixers_take(model, "mask", "classify with a bidirectional model")
 
         def batches(examples: list[Example], choices: list[np.ndarray]) -> ExampleBatches:
             targets = torch.tensor([target(example.label) for example in examples])

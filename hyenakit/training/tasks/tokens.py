@@ -20,7 +20,8 @@ class TokenTask(Task):
     def __init__(self, model: LanguageModel, config: schema.Config, vocab_size: int) -> None:
         super().__init__(model, config)
         self.splits = assembly.read_splits(config.data, Vocabulary(vocab_size, model.tokenizer))
-        assembly.check_packs(model, self.splits)
+        if self.splits.train.corpus.has_documents or self.splits.val.corpus.has_documents:
+            assembly.check_mixers_take(model, "segments", "train on documents")
         shape = {"length": config.data.length, "batch_size": config.data.batch_size}
         steps, seed = config.trainer.max_steps, config.seed
         self.train_batches = RandomBatches(self.splits.train, **shape, steps=steps, seed=seed)
