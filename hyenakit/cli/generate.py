@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
         if tokenizer is None:
             raise InputError(f"{arguments.model} has no tokenizer, so it cannot read a prompt")
         device, count = backbone.embedding.weight.device, arguments.max_new_tokens
-        sample = _sampler(arguments, device)
+        sample = _sampler(arguments, device, tokenizer.vocab_size)
         try:
             ids = tokenizer.encode(arguments.prompt.encode().decode())
         except UnicodeEncodeError as error:
@@ -57,11 +57,13 @@ def run(arguments: argparse.Namespace) -> None:
     print(printable(tokenizer.decode(ids)))
 
 
-def _sampler(arguments: argparse.Namespace, device: torch.device) -> Sampler:
+def _sampler(arguments: argparse.Namespace, device: torch.device, vocab_size: int) -> Sampler:
     generator = torch.Generator(device)
     generator.manual_seed(generator.seed() if arguments.seed is None else arguments.seed % 2**64)
     try:
-        return Sampler(arguments.temperature, arguments.top_k, arguments.top_p, generator)
+        return Sampler(
+            arguments.temperature, arguments.top_k, arguments.top_p, generator, vocab_size
+        )
     except ValueError as error:
         raise InputError(str(error)) from error
 

@@ -208,3 +208,12 @@ def test_a_classifier_embeds_like_its_backbone_but_neither_generates_nor_scores(
     for arguments in (["generate", "classifier", "--prompt=A"], ["score", "classifier", "a.fa"]):
         assert main(arguments) == 2
         assert "classifier is a SequenceClassifier" in capsys.readouterr().err
+
+
+def test_generate_draws_no_id_past_the_tokenizer(capsys):
+    """Decoding any of the 3,840 padding ids would fail."""
+    model = small_model(["se"], vocab_size=4096)
+    model.tokenizer = hyenakit.models.ByteTokenizer()
+    model.save("padded")
+    assert main(["generate", "padded", "--prompt=A", "-n", "6", "--seed=0"]) == 0
+    assert capsys.readouterr().out.startswith("A")
