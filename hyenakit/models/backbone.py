@@ -111,7 +111,7 @@ class Backbone(nn.Module):
     @property
     def streams(self) -> bool:
         """Whether every mixer is causal and has `init_state` and `advance`."""
-        return all(_streams(block.mixer) for block in self.blocks)
+        return self.causal and all(hasattr(block.mixer, "advance") for block in self.blocks)
 
     def init_state(self, batch: int, max_length: int | None = None) -> State:
         """The state before the first token. Only a state that grows needs `max_length`."""
@@ -138,10 +138,6 @@ class Backbone(nn.Module):
             x, states[i] = block.advance(x, states[i], **options)
         x = self.norm(x)
         return x if mask is None else x * options["mask"][..., None], State(states)
-
-
-def _streams(mixer: Any) -> bool:
-    return hasattr(mixer, "advance") and getattr(mixer, "causal", True)
 
 
 def check_ids(ids: Tensor) -> None:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyenakit.ops.checks import PADDING
+from hyenakit.ops.launch import ceil_div
 
 GATES = ("pre_gate", "post_gate")
 _SHORTEST = 16  # Kernels load rows widest at multiples of this.
@@ -33,7 +34,7 @@ class Documents:
         self.real = segments.long() != PADDING
         samples, starts = (edges[:, :-1] & self.real).nonzero(as_tuple=True)
         ends = (edges[:, 1:] & self.real).nonzero()[:, 1] + 1
-        longest = -(-self.length // _SHORTEST) * _SHORTEST
+        longest = ceil_div(self.length, _SHORTEST) * _SHORTEST
         doublings = ((ends - starts - 1) // _SHORTEST).float().frexp().exponent.long()
         sizes, order = (_SHORTEST * 2**doublings).clamp(max=longest).sort(stable=True)
         self.samples, self.starts, self.ends = samples[order], starts[order], ends[order]

@@ -1,11 +1,17 @@
-"""What the PyTorch operators around the convolution kernels share."""
+"""What the PyTorch operators around the kernels share."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _SIGNAL_GRADS = ("grad_u", "grad_pre_gate", "grad_post_gate")
+
+
+def trained(*tensors: Tensor | None) -> bool:
+    """Whether a backward pass can reach any of these."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def with_unit_stride(x: Any) -> Any:

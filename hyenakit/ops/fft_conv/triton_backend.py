@@ -14,6 +14,7 @@ from hyenakit.ops.operators import (
     empty_signal,
     pack,
     signal_grads,
+    trained,
     unpack,
     with_unit_stride,
 )
@@ -45,10 +46,7 @@ def fft_conv(
     if dropout_mask is not None:
         dropout_mask = dropout_mask.float()
     tensors = [with_unit_stride(x) for x in (u, pre_gate, post_gate, k, k_future, skip)]
-    needs_conv = tensors if activation is not None else [post_gate]
-    keep_conv = torch.is_grad_enabled() and any(
-        x.requires_grad for x in needs_conv if x is not None
-    )
+    keep_conv = trained(*tensors) if activation is not None else trained(post_gate)
     return _forward(*tensors, with_unit_stride(dropout_mask), activation, keep_conv)[0]
 
 

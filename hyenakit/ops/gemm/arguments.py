@@ -1,6 +1,5 @@
 """What `linear` and `swiglu` ask of their arguments. The leading dimensions of x are its rows."""
 
-import torch
 from torch import Tensor
 
 
@@ -13,8 +12,3 @@ def check_rows(x: Tensor) -> None:
 
 def count_rows(x: Tensor) -> int:
     return x.numel() // x.shape[-1]
-
-
-def trained(*tensors: Tensor | None) -> bool:
-    """Whether a backward pass can reach any of these."""
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyenakit.ops import triton_support
-from hyenakit.ops.gemm.arguments import count_rows, trained
+from hyenakit.ops.gemm.arguments import count_rows
 from hyenakit.ops.gemm.operands import column_major
 from hyenakit.ops.gemm.tiling import tuned_for
+from hyenakit.ops.operators import trained
 
 # The kernel saves one pass over the output's gradient. That pays for its launches only with many
 # rows, and is a smaller share of the whole the wider the input.

@@ -15,6 +15,7 @@ from hyenakit.ops.operators import (
     empty_signal,
     pack,
     signal_grads,
+    trained,
     unpack,
     with_unit_stride,
 )
@@ -47,7 +48,7 @@ def modal_conv(
     log_poles, residues = per_channel(log_poles, channels), per_channel(residues, channels)
     tensors = [with_unit_stride(x) for x in (u, pre_gate, post_gate)]
     tensors += [_as_reals(state), _as_reals(log_poles), _as_reals(residues), with_unit_stride(skip)]
-    training = torch.is_grad_enabled() and any(x.requires_grad for x in pack(tensors))
+    training = trained(*tensors)
     y, last, *_ = _forward(*tensors, residues.is_complex(), training)
     if residues.is_complex():
         last = torch.view_as_complex(last.unflatten(-1, (-1, 2)))

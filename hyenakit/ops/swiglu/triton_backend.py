@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyenakit.ops import triton_support
-from hyenakit.ops.gemm.arguments import count_rows, trained
+from hyenakit.ops.gemm.arguments import count_rows
 from hyenakit.ops.gemm.operands import ALIGNMENT, aligned
 from hyenakit.ops.gemm.tiling import tuned_for
-from hyenakit.ops.operators import pack, unpack
+from hyenakit.ops.operators import pack, trained, unpack
 
 # With fewer hidden values than this, launches take longer than the passes that they save.
 _FEWEST_VALUES = 2**21
