@@ -1,7 +1,9 @@
 """Whole training steps: the presets, data path and loop of `hyenakit train`, on random tokens."""
 
+import gc
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing import get_context
@@ -27,6 +29,7 @@ ALSO_ON_REFERENCE = ("h3", "hyena")
 LENGTHS = (2048, 8192, 65536)
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
 SMALL_CARD_BYTES = 76 * 2**30  # An H100 has 79 GiB, and its driver and libraries take some.
+COMPILING_BYTES = 8 * 2**30  # The GPU memory to allow each process while it compiles.
 
 
 @dataclass(frozen=True)
@@ -64,15 +67,41 @@ class Case:
         ]
 
 
-def measure_alone(case: Case) -> Row:
-    """In a new process, so that no case inherits the memory or the compiled code of another."""
+def measure_apart(cases: Sequence[Case]) -> Iterator[Row]:
+    """Each in a process of its own, so that it inherits no memory or compiled code of another.
+
+    Compiling takes most of the time, so the processes do it side by side. Then they take turns.
+    """
     torch.cuda.empty_cache()  # What the other suites left.
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(measure, case).result()
+    room = torch.cuda.mem_get_info()[1] // COMPILING_BYTES if torch.cuda.is_available() else None
+    with ExitStack() as stack:
+        processes: list[Executor] = [
+            stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for _ in cases
+        ]
+        with ThreadPoolExecutor(room) as threads:
+            list(threads.map(lambda p, case: p.submit(warm_up, case).result(), processes, cases))
+        for process, case in zip(processes, cases, strict=True):
+            yield process.submit(measure, case).result()
+            process.shutdown(wait=False)
+
+
+def warm_up(case: Case) -> None:
+    """One step of one repeat of the model's pattern compiles every block."""
+    pattern = compose(case.overrides()).model.pattern
+    measure(replace(case, depth=min(case.depth, len(pattern)), steps=1))
 
 
 def measure(case: Case) -> Row:
-    """Train `case`, and give its speed and the peak memory of this process."""
+    """Train `case`, give its speed and peak memory, and leave the GPU free for the next."""
+    row = _train(case)
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    return row
+
+
+def _train(case: Case) -> Row:
     if case.memory_limit is not None:
         total = torch.cuda.mem_get_info()[1]
         torch.cuda.set_per_process_memory_fraction(min(case.memory_limit / total, 1.0))
@@ -111,9 +140,8 @@ def cases(vocabulary: int) -> list[Case]:
 
 def compared(cases: Sequence[Case]) -> Iterator[Row]:
     speeds: dict[Case, float] = {}
-    for case in cases:
-        row: Row = {"length": case.length, "model": case.model, "backend": case.backend}
-        row |= measure_alone(case)
+    for case, figures in zip(cases, measure_apart(cases), strict=True):
+        row: Row = {"length": case.length, "model": case.model, "backend": case.backend} | figures
         speeds[case] = row["tokens per second"]
         baselines = {
             "over the Transformer": replace(case, model="transformer"),
