@@ -23,6 +23,10 @@ from hyenakit.training.shares import Shares
 from hyenakit.training.tasks import Task
 
 TOKENS_WORTH_COMPILING = 10**8
+TORCH_ADVICE = (
+    "Torchinductor does not support code generation for complex",  # Of a modal filter's poles.
+    "The AccumulateGrad node's stream does not match",  # Lightning builds DDP on a side stream.
+)
 
 
 class Loop:
@@ -74,6 +78,7 @@ class Loop:
             val_check_interval=self.config.val_check_interval,
             check_val_every_n_epoch=None,
             num_sanity_val_steps=0,
+            inference_mode=False,  # Sharded weights cannot be saved under it.
             logger=list(loggers),
             callbacks=callbacks,
             enable_checkpointing=False,
@@ -130,7 +135,7 @@ class Loop:
 
 @contextmanager
 def lightning_session() -> Iterator[None]:
-    """Hold back Lightning's advice, which is about code that a run's user cannot change.
+    """Hold back Lightning's and torch's advice about code that a run's user cannot change.
 
     At the end, close any process group that Lightning has opened.
     """
@@ -142,6 +147,7 @@ def lightning_session() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"lightning\.")
+            warnings.filterwarnings("ignore", message="|".join(TORCH_ADVICE))
             yield
         if dist.is_initialized() and not had_a_group:
             dist.destroy_process_group()

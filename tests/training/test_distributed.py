@@ -1,4 +1,4 @@
-"""Two CPU processes over gloo."""
+"""Two processes: on the CPU over gloo, and on one GPU over NCCL."""
 
 import json
 import os
@@ -31,6 +31,14 @@ UNEVEN = [
     "trainer.gradient_clip_val=0.1",
 ]
 FRUGAL = ["trainer.micro_batch_size=2", "trainer.activation_checkpointing=true"]
+ACCELERATORS = [
+    pytest.param("cpu", marks=pytest.mark.slow),
+    pytest.param("cuda", marks=pytest.mark.gpu),
+]
+
+
+def uneven_on(accelerator):
+    return [*UNEVEN, f"trainer.accelerator={accelerator}", "trainer.precision=32-true"]
 
 
 def assert_as_one_process(metrics):
@@ -60,11 +68,19 @@ def test_the_shares_hold_each_row_once_and_weigh_it_by_its_targets(processes, si
         assert weight == 0 or weight == pytest.approx(processes * part)
 
 
-@pytest.mark.parametrize(("strategy", "launcher"), [("ddp", "slurm"), ("fsdp", "torchrun")])
-def test_two_processes_match_one(strategy, launcher):
-    overrides = [*UNEVEN, *FRUGAL, f"trainer={strategy}", "output=two"]
+@pytest.mark.parametrize(
+    ("strategy", "launcher", "accelerator"),
+    [
+        ("ddp", "slurm", "cpu"),
+        ("fsdp", "torchrun", "cpu"),
+        pytest.param("ddp", "slurm", "cuda", marks=pytest.mark.gpu),
+        pytest.param("fsdp", "slurm", "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_two_processes_match_one(strategy, launcher, accelerator):
+    overrides = [*uneven_on(accelerator), *FRUGAL, f"trainer={strategy}", "output=two"]
     assert two_processes(overrides, launcher) == [0, 0]
-    assert_as_one_process(run(*UNEVEN))
+    assert_as_one_process(run(*uneven_on(accelerator)))
     moments = torch.load("two/checkpoints/last.ckpt", weights_only=True)["optimizer"]
     torch.testing.assert_close(moments, checkpoint()["optimizer"], rtol=1e-3, atol=1e-7)
 
@@ -79,28 +95,29 @@ def test_a_signal_to_one_process_stops_both_and_they_resume_exactly(strategy):
     assert_as_if_unbroken()
 
 
-@pytest.mark.slow
-def test_a_run_moves_between_strategies():
-    overrides = [*UNEVEN, "output=two"]
-    for strategy in ("fsdp", "ddp"):
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+@pytest.mark.parametrize("strategies", ["fsdp ddp", "ddp fsdp"])
+def test_a_run_moves_between_strategies(strategies, accelerator):
+    overrides = [*uneven_on(accelerator), "output=two"]
+    for strategy in strategies.split():
         stopped = two_processes(
             [*overrides, f"trainer={strategy}"], "slurm", (STEP, 1, signal.SIGTERM)
         )
         assert stopped == [143, 143]
     run(*overrides)
-    assert_as_one_process(run(*UNEVEN))
+    assert_as_one_process(run(*uneven_on(accelerator)))
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_a_classifier_matches_too_and_a_diverged_run_stops_both(strategy):
+def test_a_classifier_matches_too_and_a_diverged_run_stops_both(strategy, accelerator):
     rows = "".join(f"{'ACG'[i % 3] * (i // 3 + 1)},{i % 2}\n" for i in range(30))
     Path("a.csv").write_text(f"sequence,label\n{rows}")
-    overrides = [*UNEVEN, "task=classify", "data.path=a.csv"]
-    assert two_processes([*overrides, f"trainer={strategy}", "output=two"]) == [0, 0]
+    overrides = [*uneven_on(accelerator), "task=classify", "data.path=a.csv"]
+    assert two_processes([*overrides, f"trainer={strategy}", "output=two"], "slurm") == [0, 0]
     assert_as_one_process(run(*overrides))
     diverging = [*overrides, f"trainer={strategy}", "optimizer.lr=1e30", "output=diverged"]
-    assert two_processes(diverging) == [1, 1]
+    assert two_processes(diverging, "slurm") == [1, 1]
 
 
 @pytest.mark.slow

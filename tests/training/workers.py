@@ -9,6 +9,7 @@ from pathlib import Path
 from pydoc import locate
 
 import torch
+from lightning.pytorch.loops import utilities as lightning_loops
 
 from hyenakit.cli import main
 from hyenakit.training import sample
@@ -43,7 +44,7 @@ def exit_codes(*processes):
 
 
 def two_processes(overrides, launcher="torchrun", second_fault=None):
-    """Their exit codes. As torchrun they are one node; as SLURM, two."""
+    """Their exit codes. As torchrun they are one node; as SLURM, two, which may share a GPU."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1]}
@@ -63,13 +64,17 @@ def _torchrun(rank):
 def _slurm(rank):
     job = {"NTASKS": 2, "NTASKS_PER_NODE": 1, "NNODES": 2, "JOB_NAME": "test", "STEP_ID": 0}
     task = {"PROCID": rank, "NODEID": rank, "LOCALID": 0}
-    return {f"SLURM_{name}": value for name, value in (job | task).items()}
+    # NCCL lets two processes share a GPU only if it takes them for two hosts.
+    nccl = {"NCCL_HOSTID": rank, "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
+    return nccl | {f"SLURM_{name}": value for name, value in (job | task).items()}
 
 
 def _work(overrides, env, fault):
     os.environ.update({name: str(value) for name, value in env.items()})
     torch.set_num_threads(1)
     sample.SAMPLE_TOKENS = 1
+    # Lightning picks another autograd mode to validate in over gloo. Have it pick as over NCCL.
+    lightning_loops._distributed_is_initialized = lambda: False
     if fault:
         _plant(*fault)
     sys.exit(main(["train", *TINY, "trainer.accelerator=cpu", *overrides]))
