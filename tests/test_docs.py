@@ -13,7 +13,7 @@ import torch
 from hyenakit import training
 from hyenakit.cli import main
 from hyenakit.models import SequenceClassifier
-from hyenakit.ops.dispatch import OPS
+from hyenakit.ops.runtime.dispatch import OPS
 from hyenakit.training import compose
 from hyenakit.training.schema import check_ranges
 from tests.layers.mixers import exact

@@ -5,7 +5,7 @@ import runpy
 import pytest
 import torch
 
-from hyenakit.ops.dispatch import OPS, record_backends
+from hyenakit.ops.runtime.dispatch import OPS, record_backends
 from tests.layers.mixers import exact
 from tests.support import DEVICE, ROOT, relative_error
 

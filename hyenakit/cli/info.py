@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from hyenakit import __version__
-from hyenakit.ops import triton_support
-from hyenakit.ops.dispatch import OPS
+from hyenakit.ops.runtime import triton_support
+from hyenakit.ops.runtime.dispatch import OPS
 
 PACKAGES = ("torch", "triton", "lightning", "hydra-core")
 ON_TRITON = ("triton", "cublas")

@@ -10,9 +10,9 @@ from hyenakit.layers.context import Context
 from hyenakit.layers.mixer import Mixer
 from hyenakit.layers.rotary import rotate
 from hyenakit.layers.streaming import Step, check_room, read_runs, write_runs
-from hyenakit.ops.checks import PADDING
-from hyenakit.ops.dispatch import BackendChoice
-from hyenakit.ops.precision import output_dtype
+from hyenakit.ops.runtime.checks import PADDING
+from hyenakit.ops.runtime.dispatch import BackendChoice
+from hyenakit.ops.runtime.precision import output_dtype
 
 
 class Attention(Mixer):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hyenakit.layers.checks import check_counts
-from hyenakit.ops.dispatch import AUTO, BackendChoice, bind
+from hyenakit.ops.runtime.dispatch import AUTO, BackendChoice, bind
 
 Device = torch.device | str | int | None
 

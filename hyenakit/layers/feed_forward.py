@@ -10,7 +10,7 @@ from hyenakit import ops
 from hyenakit.layers.base import Device, Layer, Placement, set_backend
 from hyenakit.layers.checks import check_counts, check_flags
 from hyenakit.layers.projection import is_plain
-from hyenakit.ops.dispatch import BackendChoice
+from hyenakit.ops.runtime.dispatch import BackendChoice
 
 
 class SwiGLU(Layer):

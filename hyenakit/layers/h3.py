@@ -10,7 +10,7 @@ from hyenakit.layers.context import Context
 from hyenakit.layers.filters import DiagonalSSM, ExplicitFilter
 from hyenakit.layers.mixer import Mixer
 from hyenakit.layers.projection import project_in, project_out
-from hyenakit.ops.dispatch import BackendChoice
+from hyenakit.ops.runtime.dispatch import BackendChoice
 
 
 class H3(Mixer):

@@ -11,7 +11,7 @@ from hyenakit.layers.context import Context
 from hyenakit.layers.filters import ExplicitFilter, Filter, ImplicitFilter, ModalFilter
 from hyenakit.layers.mixer import Mixer
 from hyenakit.layers.projection import project_in, project_out
-from hyenakit.ops.dispatch import BackendChoice
+from hyenakit.ops.runtime.dispatch import BackendChoice
 
 SHORT_TAPS = 3
 

@@ -7,7 +7,7 @@ from hyenakit.layers.checks import check_counts
 from hyenakit.layers.context import WHOLE, Context
 from hyenakit.layers.padding import as_mask, as_segments, put_back, real_first, zero_padded
 from hyenakit.layers.streaming import State, Step
-from hyenakit.ops.checks import PADDING, check_tensor
+from hyenakit.ops.runtime.checks import PADDING, check_tensor
 
 
 class Mixer(Layer):

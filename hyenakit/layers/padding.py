@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hyenakit.layers.streaming import is_readable
-from hyenakit.ops.checks import PADDING, check_segments, check_tensor
+from hyenakit.ops.runtime.checks import PADDING, check_segments, check_tensor
 
 
 def as_mask(mask: Any, like: Tensor) -> Tensor:

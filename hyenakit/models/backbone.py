@@ -13,7 +13,7 @@ from hyenakit.layers.checks import check_number
 from hyenakit.layers.padding import as_mask, as_segments
 from hyenakit.layers.streaming import State, check_state
 from hyenakit.models.positions import LearnedPositions
-from hyenakit.ops.checks import PADDING
+from hyenakit.ops.runtime.checks import PADDING
 
 Factory = Callable[[int], nn.Module]
 """Makes a layer of a given width that maps (batch, length, d_model) to the same shape."""

@@ -9,7 +9,7 @@ from hyenakit.layers.checks import check_counts
 from hyenakit.models import chunks
 from hyenakit.models.backbone import Backbone
 from hyenakit.models.model import Model
-from hyenakit.ops.precision import autocast_disabled
+from hyenakit.ops.runtime.precision import autocast_disabled
 
 
 class SequenceClassifier(Model):

@@ -18,7 +18,7 @@ from hyenakit.models import LanguageModel, load
 from hyenakit.models.backbone import Factory
 from hyenakit.models.model import Model
 from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer, Tokenizer
-from hyenakit.ops.dispatch import AUTO
+from hyenakit.ops.runtime.dispatch import AUTO
 from hyenakit.training import schema
 
 _ADVICE = {

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyenakit.data.batches import NO_TARGET
-from hyenakit.ops.precision import autocast_disabled, output_dtype
+from hyenakit.ops.runtime.precision import autocast_disabled, output_dtype
 
 CHUNK_LOGITS = 2**28
 ALIGNMENT = 64  # Tensor cores are several times slower on a vocabulary such as 50,257.

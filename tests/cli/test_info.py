@@ -5,8 +5,8 @@ import pytest
 
 import hyenakit
 from hyenakit.cli import main
-from hyenakit.ops import triton_support
-from hyenakit.ops.dispatch import OPS
+from hyenakit.ops.runtime import triton_support
+from hyenakit.ops.runtime.dispatch import OPS
 
 
 def test_info_gives_versions_and_says_why_a_backend_cannot_run(monkeypatch, capsys):

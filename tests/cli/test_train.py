@@ -9,7 +9,7 @@ import torch
 
 import hyenakit
 from hyenakit.cli import main
-from hyenakit.ops.dispatch import OPS, Backend
+from hyenakit.ops.runtime.dispatch import OPS, Backend
 from tests.support import ROOT
 from tests.training.tiny import TEXT, TINY
 

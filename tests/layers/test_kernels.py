@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hyenakit import layers, ops
 from hyenakit.layers.streaming import overwrite
-from hyenakit.ops.dispatch import OPS, record_backends
+from hyenakit.ops.runtime.dispatch import OPS, record_backends
 from tests.layers.mixers import BIDIRECTIONAL, MIXERS, build, exact, packed, padded_rows, streamed
 from tests.support import DEVICE, relative_error
 

@@ -19,7 +19,7 @@ from hyenakit.layers import (
     SwiGLU,
     set_backend,
 )
-from hyenakit.ops.dispatch import OPS, record_backends
+from hyenakit.ops.runtime.dispatch import OPS, record_backends
 from tests.support import DEVICE, relative_error
 
 

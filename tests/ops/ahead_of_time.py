@@ -11,7 +11,8 @@ from functools import partial
 import torch
 
 from hyenakit import ops
-from hyenakit.ops import launch, one_position, triton_support
+from hyenakit.ops import one_position
+from hyenakit.ops.runtime import cards, triton_support
 
 SHARED_MEMORY = {"sm_80": 163 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024}
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -204,7 +205,7 @@ def compile_group(card, group):
 
     target = GPUTarget("cuda", int(card.removeprefix("sm_")), warp_size=32)
     triton.runtime.driver.set_active(AbsentDriver(target))
-    launch.INTERPRETER = launch.Card(SHARED_MEMORY[card], processors=132)
+    cards.INTERPRETER = cards.Card(SHARED_MEMORY[card], processors=132)
     triton_support.unavailable = lambda device: None
     run = triton.JITFunction.run
 

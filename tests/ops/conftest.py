@@ -2,7 +2,7 @@ from collections import defaultdict
 
 import pytest
 
-from hyenakit.ops.launch import Card
+from hyenakit.ops.runtime.cards import Card
 from tests.ops.convolutions import OPS
 
 
@@ -14,11 +14,11 @@ def op(request):
 
 @pytest.fixture
 def small_card(monkeypatch):
-    """Make the kernels take their plans for a card with 99 KB of shared memory."""
+    """Make the kernels take their tiles for a card with 99 KB of shared memory."""
     asked = []
-    monkeypatch.setattr(Card, "roomy", property(lambda card: bool(asked.append(card))))
+    monkeypatch.setattr(Card, "large_tiles", property(lambda card: bool(asked.append(card))))
     yield
-    assert asked, "no plan depended on the card"
+    assert asked, "no tile depended on the card"
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from hyenakit import ops
-from hyenakit.ops.fft_conv import plans
+from hyenakit.ops.fft_conv import tunings
 from tests.ops import oracle
 from tests.ops.convolutions import (
     CHANNELS,
@@ -133,9 +133,9 @@ def test_no_tap_reaches_the_document_before(op, backend, taps):
 @pytest.mark.usefixtures("packed_oracle")
 @pytest.mark.parametrize("op", ["fft_conv"])
 def test_a_document_whose_transform_takes_three_passes(op, backend, monkeypatch):
-    plan = plans.Plan(plans._HOPPER[2**8].tile, (16,), 128)
-    for table in (plans._HOPPER, plans._SMALLER_CARDS):
-        monkeypatch.setitem(table, 2**12, plan)
+    factoring = tunings.Factoring(tunings._HOPPER[2**8].tile, (16,), 128)
+    for table in (tunings._HOPPER, tunings._SMALLER_CARDS):
+        monkeypatch.setitem(table, 2**12, factoring)
     inputs = make(op, backend.dtype, 2, 1, 2112)
     check(op, backend, inputs | {"segments": pack([(0, 21), (1, 2091)], [(0, 12), (-1, 2100)])})
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from hyenakit import ops
-from hyenakit.ops import triton_support
-from hyenakit.ops.dispatch import OPS, Backend, bind, record_backends
+from hyenakit.ops.runtime import triton_support
+from hyenakit.ops.runtime.dispatch import OPS, Backend, bind, record_backends
 from tests.ops.convolutions import GPU, as_tuple, assert_matches, make, triton_only
 from tests.support import DEVICE, ROOT
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hyenakit import ops
-from hyenakit.ops.dispatch import record_backends
+from hyenakit.ops.runtime.dispatch import record_backends
 from tests.support import DEVICE, TOLERANCE, relative_error
 
 HALF_DTYPES = [torch.float16, torch.bfloat16] if DEVICE == "cuda" else [torch.float16]

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hyenakit.ops.launch import Card
+from hyenakit.ops.runtime.cards import Card
 from tests.ops.convolutions import (
     CHANNELS,
     SIGNALS,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hyenakit.ops import one_position
-from hyenakit.ops.precision import as_reals
+from hyenakit.ops.runtime.precision import as_reals
 from tests.ops.convolutions import GPU, SIGNALS, exact_output, make, on_gpu, randn
 from tests.support import DEVICE, TOLERANCE, relative_error
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hyenakit.layers.base import Device, OpCaller, Placement
-from hyenakit.ops.precision import HALF_DTYPES
+from hyenakit.ops.runtime.precision import HALF_DTYPES
 
 
 class Filter(OpCaller):

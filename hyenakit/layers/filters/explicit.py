@@ -11,8 +11,8 @@ from hyenakit.layers.context import WHOLE, Context
 from hyenakit.layers.filters.base import Filter
 from hyenakit.layers.streaming import read_runs
 from hyenakit.ops import one_position
-from hyenakit.ops.convolution import gated
-from hyenakit.ops.precision import working_dtype
+from hyenakit.ops.runtime.convolution import gated
+from hyenakit.ops.runtime.precision import working_dtype
 
 
 class ExplicitFilter(Filter):

@@ -11,7 +11,7 @@ from hyenakit.layers.base import Device
 from hyenakit.layers.context import WHOLE, Context
 from hyenakit.layers.filters.base import Float32Filter
 from hyenakit.layers.streaming import Step, check_room, is_readable, read_runs, write_runs
-from hyenakit.ops.precision import output_dtype
+from hyenakit.ops.runtime.precision import output_dtype
 
 SINE_LAYERS = 3
 SINE_FREQUENCY = 10.0

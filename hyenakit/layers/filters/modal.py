@@ -13,9 +13,9 @@ from hyenakit.layers.context import WHOLE, Context
 from hyenakit.layers.filters.base import Float32Filter
 from hyenakit.layers.streaming import read_runs
 from hyenakit.ops import one_position
-from hyenakit.ops.convolution import per_channel
 from hyenakit.ops.modal_conv.reference import decay_over
-from hyenakit.ops.precision import as_reals
+from hyenakit.ops.runtime.convolution import per_channel
+from hyenakit.ops.runtime.precision import as_reals
 
 
 class SumOfModes(Float32Filter):

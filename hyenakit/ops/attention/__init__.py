@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from hyenakit.ops.attention import reference, sdpa, triton_backend
-from hyenakit.ops.checks import check_optional, check_segments, check_tensor
-from hyenakit.ops.dispatch import Arguments, Backend, Op
-from hyenakit.ops.precision import output_dtype
+from hyenakit.ops.runtime.checks import check_optional, check_segments, check_tensor
+from hyenakit.ops.runtime.dispatch import Arguments, Backend, Op
+from hyenakit.ops.runtime.precision import output_dtype
 
 __all__ = ["attention"]
 

@@ -16,11 +16,11 @@ grad_k and grad_v too: five products, and one read of each input.
 import triton
 import triton.language as tl
 
-from hyenakit.ops.arithmetic import rounded
 from hyenakit.ops.attention import softmax, tiles, visibility
 from hyenakit.ops.attention.softmax import Scoring, Statistics
 from hyenakit.ops.attention.tiles import Heads
 from hyenakit.ops.attention.visibility import Limits, Sizes
+from hyenakit.ops.device.arithmetic import rounded
 
 
 @triton.jit

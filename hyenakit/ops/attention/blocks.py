@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from hyenakit.ops.checks import PADDING
-from hyenakit.ops.precision import working_dtype
+from hyenakit.ops.runtime.checks import PADDING
+from hyenakit.ops.runtime.precision import working_dtype
 
 BLOCK = 256
 _MASK_ALIGNMENT = 16  # On CUDA, SDPA makes a padded copy of a mask whose rows are ragged.

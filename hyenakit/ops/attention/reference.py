@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hyenakit.ops.attention.blocks import attend_in_blocks
-from hyenakit.ops.precision import working_dtype
+from hyenakit.ops.runtime.precision import working_dtype
 
 
 def attention(

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from hyenakit.ops.attention import reference
 from hyenakit.ops.attention.blocks import attend_in_blocks
-from hyenakit.ops.precision import HALF_DTYPES
+from hyenakit.ops.runtime.precision import HALF_DTYPES
 
 GRID_LIMIT = 65_535  # Of a CUDA grid's second and third axes, which hold batch and heads.
 ALIGNMENT = 8  # CUDA's fused kernels load this many elements at once.

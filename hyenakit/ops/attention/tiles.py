@@ -12,10 +12,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from hyenakit.ops.arithmetic import rounded
-from hyenakit.ops.attention import plans
+from hyenakit.ops.attention import tunings
+from hyenakit.ops.device.arithmetic import rounded
 
-_part_width = triton.constexpr_function(plans.part_width)
+_part_width = triton.constexpr_function(tunings.part_width)
 
 
 class Heads(NamedTuple):

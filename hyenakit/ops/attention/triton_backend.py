@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyenakit.ops import triton_support
-from hyenakit.ops.attention import plans, sdpa
-from hyenakit.ops.launch import ceil_div
-from hyenakit.ops.packing.documents import document_bounds
+from hyenakit.ops.attention import sdpa, tunings
+from hyenakit.ops.runtime import triton_support
+from hyenakit.ops.runtime.cards import ceil_div
+from hyenakit.ops.runtime.packing.documents import document_bounds
 
 _MAX_LENGTH = 2**29  # Positions, and sums of three of them, are 32-bit.
 _BIAS_DTYPES = (torch.bool, torch.bfloat16, torch.float16, torch.float32)
@@ -19,7 +19,7 @@ def refuses(q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None = None, **_:
     if (reason := triton_support.refusal(q)) is not None:
         return reason
     if any(
-        width % 8 != 0 or not 0 < width <= plans.MAX_WIDTH for width in (q.shape[3], v.shape[3])
+        width % 8 != 0 or not 0 < width <= tunings.MAX_WIDTH for width in (q.shape[3], v.shape[3])
     ):
         return "needs a head_dim and a value_dim from 8 to 256, in steps of 8"
     if bias is not None and bias.dtype not in _BIAS_DTYPES:
@@ -38,7 +38,7 @@ def slower(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> bool:
         return False
     hopper = not q.is_cuda or torch.cuda.get_device_properties(q.device).major == 9
     width = max(q.shape[3], v.shape[3])
-    return not (hopper and plans.beats_fused_sdpa(k.shape[1], width, options["causal"]))
+    return not (hopper and tunings.beats_fused_sdpa(k.shape[1], width, options["causal"]))
 
 
 def attention(
@@ -91,7 +91,7 @@ def _empty_outputs(
 ) -> tuple[Tensor, Tensor]:
     batch, queries, heads = q.shape[:3]
     planes = 2 if bias is not None and bias.is_floating_point() else 1
-    slots = ceil_div(queries, plans.ROW_ALIGNMENT) * plans.ROW_ALIGNMENT
+    slots = ceil_div(queries, tunings.ROW_ALIGNMENT) * tunings.ROW_ALIGNMENT
     statistics = q.new_empty(planes, batch, heads, slots, dtype=torch.float32)
     return q.new_empty(batch, queries, heads, v.shape[3]), statistics
 

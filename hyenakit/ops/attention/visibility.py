@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.attention import plans
+from hyenakit.ops.attention import tunings
 
-ALIGNMENT = tl.constexpr(plans.ROW_ALIGNMENT)
+ALIGNMENT = tl.constexpr(tunings.ROW_ALIGNMENT)
 
 
 class Sizes(NamedTuple):

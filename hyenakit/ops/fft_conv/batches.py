@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from hyenakit.ops.fft_conv.passes import Batch, Tensors, in_groups
-from hyenakit.ops.fft_conv.plans import SMALLEST, spectrum_sizes, transform_size
-from hyenakit.ops.launch import card
-from hyenakit.ops.packing.windows import Documents
+from hyenakit.ops.fft_conv.tunings import SMALLEST, spectrum_sizes, transform_size
+from hyenakit.ops.runtime.cards import card
+from hyenakit.ops.runtime.packing.windows import Documents
 
 _TAPS, _FUTURE_TAPS = ("k", "grad_k"), ("k_future", "grad_future")
 

@@ -95,7 +95,7 @@ def transform_filter(
 
 
 @triton.jit(do_not_specialize=["channels", "batch", "steps"])
-def forward(
+def fft_forward(
     x: "Port",
     y: "Port",
     spectra: Spectra,
@@ -125,7 +125,7 @@ def forward(
 
 
 @triton.jit(do_not_specialize=["channels", "batch", "steps"])
-def backward(
+def fft_backward(
     grad_y: "Port",
     x: "Port",
     grad_x: "Port",

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from hyenakit.ops.fft_conv import reference
-from hyenakit.ops.packing.buckets import Buckets
+from hyenakit.ops.runtime.packing.buckets import Buckets
 
 
 def fft_conv(

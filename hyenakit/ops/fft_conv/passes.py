@@ -8,16 +8,17 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from hyenakit.ops.device.signals import signal, signals
 from hyenakit.ops.fft_conv import kernels, ports
 from hyenakit.ops.fft_conv.activations import ACTIVATIONS
 from hyenakit.ops.fft_conv.kernels import Spectra
-from hyenakit.ops.fft_conv.plans import plan_for
 from hyenakit.ops.fft_conv.ports import Closed, Port, Residues, Rows, Taps
 from hyenakit.ops.fft_conv.transform import make_tables
-from hyenakit.ops.launch import Tuning, card, ceil_div, launch, steps_per_program
-from hyenakit.ops.operators import pack
-from hyenakit.ops.packing.windows import Documents
-from hyenakit.ops.signals import signal, signals
+from hyenakit.ops.fft_conv.tunings import factoring_for
+from hyenakit.ops.runtime.cards import Tuning, card, ceil_div, steps_per_program
+from hyenakit.ops.runtime.launch import launch
+from hyenakit.ops.runtime.operators import pack
+from hyenakit.ops.runtime.packing.windows import Documents
 
 Tensors = dict[str, Any]
 
@@ -40,7 +41,7 @@ def in_groups(batch: Batch, rows: Tensors, filters: Tensors) -> Iterator[tuple[T
     groups = ceil_div(batch.rows * channels * batch.size, _POSITIONS_IN_FLIGHT)
     if rows["u"].numel() == 0:
         return
-    if groups == 1 or not plan_for(batch.size, card(rows["u"].device)).radices:
+    if groups == 1 or not factoring_for(batch.size, card(rows["u"].device)).radices:
         yield rows, filters
         return
     size = ceil_div(channels, groups)
@@ -102,20 +103,20 @@ def _overwriting(source: Port) -> Residues | None:
 
 
 class _Passes:
-    """The plan and tables for a batch of `u`, and the passes that use them."""
+    """The factoring and tables for a batch of `u`, and the passes that use them."""
 
     def __init__(self, batch: Batch, u: Tensor) -> None:
         self.batch, self.size, documents = batch
         self.run = None if documents is None else documents.run
         self.channels, self.device = u.shape[1], u.device
         self.gain = math.sqrt(self.size)  # The transforms are unitary, and a convolution is not.
-        self.plan = plan = plan_for(self.size, card(u.device))
+        self.factoring = factoring = factoring_for(self.size, card(u.device))
         self.bfloat16 = u.dtype == torch.bfloat16
-        self.residues = math.prod(plan.radices)
-        self.tables = make_tables(self.residues, plan.tile.n1, plan.tile.n2, u.device)
+        self.residues = math.prod(factoring.radices)
+        self.tables = make_tables(self.residues, factoring.tile.n1, factoring.tile.n2, u.device)
         self.outer_tables = [
-            make_tables(math.prod(plan.radices[:level]), radix, 16, u.device).left
-            for level, radix in enumerate(plan.radices)
+            make_tables(math.prod(factoring.radices[:level]), radix, 16, u.device).left
+            for level, radix in enumerate(factoring.radices)
         ]
         self.lanes = self.channels * self.residues
         self.steps = steps_per_program(self.batch, self.lanes, _FEWEST_STEPS, u.device)
@@ -126,21 +127,27 @@ class _Passes:
     ) -> None:
         taps = self._taps(k[None], None if k_future is None else k_future[None], skip)
         source = self._split(taps._replace(move=ports.read_filter), 1)
-        sizes = self.channels, self.residues, self.gain, self.plan.tile.n1, self.plan.tile.n2
+        sizes = (
+            self.channels,
+            self.residues,
+            self.gain,
+            self.factoring.tile.n1,
+            self.factoring.tile.n2,
+        )
         launch(
             kernels.transform_filter,
             self.lanes,
             self.device,
             *(source, spectra, self.tables, self.run, *sizes),
-            num_warps=self.plan.tile.forward.warps,
+            num_warps=self.factoring.tile.forward.warps,
         )
 
     def forward(self, rows: Rows, spectra: Spectra) -> None:
-        tile = self.plan.tile
+        tile = self.factoring.tile
         x = self._split(rows._replace(move=ports.read_input), self.batch)
         y = rows._replace(move=ports.write_output)
         on_chip_y = _overwriting(x) or y
-        self._loop(kernels.forward, tile.forward, tile.half_forward, x, on_chip_y, spectra)
+        self._loop(kernels.fft_forward, tile.forward, tile.half_forward, x, on_chip_y, spectra)
         self._merge(on_chip_y, y)
 
     def backward(
@@ -159,9 +166,13 @@ class _Passes:
         if grad_k is not None:
             x = self._split(rows._replace(move=ports.read_input), self.batch)
             taps = self._taps(grad_k, grad_future, None)._replace(move=ports.write_filter_grad)
-            on_chip_taps = self._scratch(self.parts, self.residues) if self.plan.radices else taps
+            on_chip_taps = (
+                self._scratch(self.parts, self.residues) if self.factoring.radices else taps
+            )
         operands = grad_y, x, on_chip_grad_x, on_chip_taps, spectra
-        self._loop(kernels.backward, self.plan.tile.backward, True, *operands, gain=self.gain)
+        self._loop(
+            kernels.fft_backward, self.factoring.tile.backward, True, *operands, gain=self.gain
+        )
         self._merge(on_chip_grad_x, grad_x)
         self._merge(on_chip_taps, taps)
 
@@ -173,8 +184,8 @@ class _Passes:
             *(*operands, self.tables, self.run),
             *(self.channels, self.residues, self.batch, self.steps),
             **more,
-            N1=self.plan.tile.n1,
-            N2=self.plan.tile.n2,
+            N1=self.factoring.tile.n1,
+            N2=self.factoring.tile.n2,
             SUMS=tl.float16 if half and self.bfloat16 else tl.float32,
             **tuning.options(),
         )
@@ -185,7 +196,7 @@ class _Passes:
 
     def _scratch(self, samples: int, count: int) -> Residues:
         """A port that writes rows as `count` residues."""
-        size, span = self.size // count, self.plan.span
+        size, span = self.size // count, self.factoring.span
         shape = samples, self.channels, count
         data = torch.empty(*shape, 2, size, dtype=torch.float16, device=self.device)
         scales = torch.empty(*shape, size // span, dtype=torch.float32, device=self.device)
@@ -195,7 +206,7 @@ class _Passes:
     def _split(self, source: Port, samples: int) -> Port:
         """A port that reads the rows of `source` in tiles that fit on chip."""
         for level, left in enumerate(self.outer_tables):
-            target = self._scratch(samples, math.prod(self.plan.radices[: level + 1]))
+            target = self._scratch(samples, math.prod(self.factoring.radices[: level + 1]))
             self._outer_pass(source, target, left, samples, merge=False)
             source = target._replace(move=ports.read_residue)
         return source
@@ -212,14 +223,14 @@ class _Passes:
     def _outer_pass(
         self, source: Port, target: Port, left: Tensor, samples: int, merge: bool
     ) -> None:
-        plan, (parents, _, radix, _) = self.plan, left.shape
+        factoring, (parents, _, radix, _) = self.factoring, left.shape
         size = self.size // (parents * radix)
-        steps = min(plan.outer_steps, size // plan.span)
+        steps = min(factoring.outer_steps, size // factoring.span)
         launch(
             kernels.outer_pass,
-            samples * self.channels * parents * size // (steps * plan.span),
+            samples * self.channels * parents * size // (steps * factoring.span),
             self.device,
             *(source, target, left, self.run),
-            *(self.channels, parents, size, steps, merge, radix, plan.span),
-            **plan.outer.options(),
+            *(self.channels, parents, size, steps, merge, radix, factoring.span),
+            **factoring.outer.options(),
         )

@@ -16,11 +16,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.arithmetic import rounded
-from hyenakit.ops.fft_conv.transform import normalised
-from hyenakit.ops.packing.kernels import document_entry, document_place
-from hyenakit.ops.packing.windows import Documents
-from hyenakit.ops.signals import (
+from hyenakit.ops.device.arithmetic import rounded
+from hyenakit.ops.device.documents import document_entry, document_place
+from hyenakit.ops.device.signals import (
     Signal,
     Signals,
     gated,
@@ -30,6 +28,8 @@ from hyenakit.ops.signals import (
     store,
     store_input_grads,
 )
+from hyenakit.ops.fft_conv.transform import normalised
+from hyenakit.ops.runtime.packing.windows import Documents
 
 
 class Rows(NamedTuple):

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyenakit.ops.convolution import gated, per_channel, plus_skip
+from hyenakit.ops.runtime.convolution import gated, per_channel, plus_skip
 
 ACTIVATIONS = {"gelu": F.gelu, "silu": F.silu}
 

@@ -21,8 +21,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.arithmetic import cos_sin, power_of_two_below, rounded
-from hyenakit.ops.launch import launch
+from hyenakit.ops.device.arithmetic import cos_sin, power_of_two_below, rounded
+from hyenakit.ops.runtime.launch import launch
 
 
 class Tables(NamedTuple):

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyenakit.ops import triton_support
-from hyenakit.ops.convolution import per_channel
-from hyenakit.ops.fft_conv.plans import MAX_LENGTH, SIZES, SMALLEST, spectrum_sizes
-from hyenakit.ops.launch import card
-from hyenakit.ops.operators import (
+from hyenakit.ops.fft_conv.tunings import MAX_LENGTH, SIZES, SMALLEST, spectrum_sizes
+from hyenakit.ops.runtime import triton_support
+from hyenakit.ops.runtime.cards import card
+from hyenakit.ops.runtime.convolution import per_channel
+from hyenakit.ops.runtime.operators import (
     backward_signals,
     empty_signal,
     pack,
@@ -18,7 +18,7 @@ from hyenakit.ops.operators import (
     unpack,
     with_unit_stride,
 )
-from hyenakit.ops.packing.windows import document_operands
+from hyenakit.ops.runtime.packing.windows import document_operands
 
 
 def refuses(u: Tensor, *_: Any, dropout_mask: Tensor | None = None, **__: Any) -> str | None:
@@ -69,9 +69,9 @@ def _forward(
     keep_conv: bool,
 ) -> list[Tensor]:
     """y, then for the backward pass: the spectra, their scales, and the bare convolution."""
+    from hyenakit.ops.device.documents import clear_padding
     from hyenakit.ops.fft_conv import passes
     from hyenakit.ops.fft_conv.batches import batches
-    from hyenakit.ops.packing.kernels import clear_padding
 
     outputs = _empty_outputs(u, runs, activation, keep_conv)
     y, spectra, scales, conv = unpack(outputs, [True, True, True, keep_conv])
@@ -114,9 +114,9 @@ def _backward(
     activation: str | None,
 ) -> list[Tensor]:
     """The gradients that are `wanted` of u, the gates, k and k_future."""
+    from hyenakit.ops.device.documents import clear_padding
     from hyenakit.ops.fft_conv import passes
     from hyenakit.ops.fft_conv.batches import batches
-    from hyenakit.ops.packing.kernels import clear_padding
 
     io = backward_signals(u, pre_gate, post_gate, grad_y, wanted[:3])
     grad_k, grad_future = _empty_filter_grads(k, k_future, wanted)

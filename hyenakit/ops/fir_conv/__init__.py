@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from hyenakit.ops.checks import check_optional
-from hyenakit.ops.convolution import check_filter, prepare_signals
-from hyenakit.ops.dispatch import Arguments, Backend, Op
 from hyenakit.ops.fir_conv import packed, reference, triton_backend
-from hyenakit.ops.packing.buckets import in_buckets
+from hyenakit.ops.runtime.checks import check_optional
+from hyenakit.ops.runtime.convolution import check_filter, prepare_signals
+from hyenakit.ops.runtime.dispatch import Arguments, Backend, Op
+from hyenakit.ops.runtime.packing.buckets import in_buckets
 
 __all__ = ["fir_conv"]
 

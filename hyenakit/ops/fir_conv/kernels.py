@@ -18,11 +18,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.arithmetic import pinned, rounded
-from hyenakit.ops.packing.kernels import chunk_entries, chunk_place
-from hyenakit.ops.packing.windows import Chunks
-from hyenakit.ops.signals import Signals, gated, load_gated, store, store_input_grads
-from hyenakit.ops.toeplitz import CHUNK, filter_scale, lag_sums, optional_scalar, toeplitz_block
+from hyenakit.ops.device.arithmetic import pinned, rounded
+from hyenakit.ops.device.documents import chunk_entries, chunk_place
+from hyenakit.ops.device.signals import Signals, gated, load_gated, store, store_input_grads
+from hyenakit.ops.device.toeplitz import (
+    CHUNK,
+    filter_scale,
+    lag_sums,
+    optional_scalar,
+    toeplitz_block,
+)
+from hyenakit.ops.runtime.packing.windows import Chunks
 
 
 class Filter(NamedTuple):
@@ -82,7 +88,7 @@ def _all_but_last(tiles: tl.tuple) -> tl.tuple:
 
 
 @triton.jit(do_not_specialize=["channels", "batch", "taps", "steps", "slots"])
-def forward(
+def fir_forward(
     io: Signals,
     chunks: "Chunks | None",
     weights: Filter,
@@ -112,7 +118,7 @@ def forward(
 
 
 @triton.jit(do_not_specialize=["channels", "batch", "taps", "steps", "slots"])
-def backward(
+def fir_backward(
     io: Signals,
     chunks: "Chunks | None",
     weights: Filter,

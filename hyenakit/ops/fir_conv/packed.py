@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from hyenakit.ops.fir_conv import reference
-from hyenakit.ops.packing.buckets import Buckets
-from hyenakit.ops.packing.documents import first_and_last, moved_into
+from hyenakit.ops.runtime.packing.buckets import Buckets
+from hyenakit.ops.runtime.packing.documents import first_and_last, moved_into
 
 
 def fir_conv(

@@ -5,20 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyenakit.ops.device.signals import signals
+from hyenakit.ops.device.toeplitz import CHUNK
 from hyenakit.ops.fir_conv import kernels
 from hyenakit.ops.fir_conv.kernels import Filter
-from hyenakit.ops.fir_conv.plans import blocks_for, plan_for
-from hyenakit.ops.launch import card, ceil_div, launch, steps_per_program
-from hyenakit.ops.packing.windows import Chunks, slots
-from hyenakit.ops.signals import signals
-from hyenakit.ops.toeplitz import CHUNK
+from hyenakit.ops.fir_conv.tunings import blocks_for, tile_for
+from hyenakit.ops.runtime.cards import card, ceil_div, steps_per_program
+from hyenakit.ops.runtime.launch import launch
+from hyenakit.ops.runtime.packing.windows import Chunks, slots
 
 _FEWEST_STEPS = 16
 
 
 def forward(weights: Filter, chunks: Chunks | None, **io: Any) -> None:
     parts, arguments = _arguments(io["u"], weights, chunks, backward=False)
-    launch(kernels.forward, parts * len(weights.k), io["u"].device, signals(**io), **arguments)
+    launch(kernels.fir_forward, parts * len(weights.k), io["u"].device, signals(**io), **arguments)
 
 
 def backward(weights: Filter, chunks: Chunks | None, **io: Any) -> Tensor:
@@ -30,7 +31,7 @@ def backward(weights: Filter, chunks: Chunks | None, **io: Any) -> Tensor:
     channels, taps = weights.k.shape
     grads = weights.k.new_empty(parts, channels, taps + 1, dtype=torch.float32)
     arguments["grad_weights"] = grads
-    launch(kernels.backward, parts * channels, grads.device, signals(**io), **arguments)
+    launch(kernels.fir_backward, parts * channels, grads.device, signals(**io), **arguments)
     return grads[0] if parts == 1 else grads.sum(0)
 
 
@@ -40,7 +41,7 @@ def _arguments(
     """How many programs share a channel, and the kernel's arguments."""
     (batch, channels, length), taps = u.shape, weights.k.shape[1]
     blocks = blocks_for(taps)
-    rows, tuning = plan_for(blocks, card(u.device), backward)
+    rows, tuning = tile_for(blocks, card(u.device), backward)
     whole = ceil_div(length, CHUNK.value)
     most_steps = steps_per_program(ceil_div(batch * whole, rows), channels, _FEWEST_STEPS, u.device)
     stretches = ceil_div(whole, most_steps)  # Of each sample.

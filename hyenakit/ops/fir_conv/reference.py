@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyenakit.ops.convolution import gated, per_channel, plus_skip, toeplitz
+from hyenakit.ops.runtime.convolution import gated, per_channel, plus_skip, toeplitz
 
 # Up to here, shifted copies of the input are cheaper than matrix products.
 _FEW_TAPS = 4

@@ -6,17 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyenakit.ops import triton_support
-from hyenakit.ops.convolution import per_channel
-from hyenakit.ops.fir_conv.plans import MAX_TAPS, blocks_for
-from hyenakit.ops.operators import (
+from hyenakit.ops.fir_conv.tunings import MAX_TAPS, blocks_for
+from hyenakit.ops.runtime import triton_support
+from hyenakit.ops.runtime.convolution import per_channel
+from hyenakit.ops.runtime.operators import (
     backward_signals,
     empty_signal,
     signal_grads,
     unpack,
     with_unit_stride,
 )
-from hyenakit.ops.packing.windows import chunk_operands, chunks_of
+from hyenakit.ops.runtime.packing.windows import chunk_operands, chunks_of
 
 _ALIGNMENT = 16
 
@@ -61,8 +61,8 @@ def _forward(
     table: Tensor | None,
     count: Tensor | None,
 ) -> Tensor:
+    from hyenakit.ops.device.documents import clear_padding
     from hyenakit.ops.fir_conv import kernels, passes
-    from hyenakit.ops.packing.kernels import clear_padding
 
     y = empty_signal(u)
     io = {"u": u, "pre_gate": pre_gate, "post_gate": post_gate, "y": y}
@@ -91,8 +91,8 @@ def _backward(
     wanted: list[bool],
 ) -> list[Tensor]:
     """The gradients that are `wanted` of the first three arguments, then [k, bias]'s."""
+    from hyenakit.ops.device.documents import clear_padding
     from hyenakit.ops.fir_conv import kernels, passes
-    from hyenakit.ops.packing.kernels import clear_padding
 
     io = backward_signals(u, pre_gate, post_gate, grad_y, wanted)
     clear_padding(segments, io)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from hyenakit.ops.dispatch import Arguments, Backend, Op
 from hyenakit.ops.hyena_filter import reference, triton_backend
+from hyenakit.ops.runtime.dispatch import Arguments, Backend, Op
 
 
 def hyena_filter(

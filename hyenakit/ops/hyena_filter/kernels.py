@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.arithmetic import TURN, cos_sin
+from hyenakit.ops.device.arithmetic import TURN, cos_sin
 
 BLOCK = tl.constexpr(64)
 
@@ -94,7 +94,7 @@ def _readout_block(net: Network, rows: tl.tensor, WIDTH: tl.constexpr) -> tl.tup
 
 
 @triton.jit
-def forward(
+def filter_forward(
     net: Network,
     k: tl.tensor,
     kept: tl.tensor,

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyenakit.ops import triton_support
-from hyenakit.ops.launch import ceil_div, launch, steps_per_program
+from hyenakit.ops.runtime import triton_support
+from hyenakit.ops.runtime.cards import ceil_div, steps_per_program
+from hyenakit.ops.runtime.launch import launch
 
 MAX_WIDTH = 64
 _FEWEST_STEPS = 8
@@ -71,7 +72,7 @@ def _forward(
     network, *padded = _network(features, readout, parameters, decay, shift)
     length = len(features)
     blocks = ceil_div(length, kernels.BLOCK.value)
-    launch(kernels.forward, blocks, k.device, network, k, kept, length, *padded, **_OPTIONS)
+    launch(kernels.filter_forward, blocks, k.device, network, k, kept, length, *padded, **_OPTIONS)
     return k, kept
 
 

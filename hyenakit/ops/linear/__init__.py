@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from hyenakit.ops.checks import check_optional, check_tensor
-from hyenakit.ops.dispatch import Arguments, Backend, Op
-from hyenakit.ops.gemm.arguments import check_rows
 from hyenakit.ops.linear import reference, triton_backend
-from hyenakit.ops.precision import output_dtype
+from hyenakit.ops.runtime.checks import check_optional, check_tensor
+from hyenakit.ops.runtime.dispatch import Arguments, Backend, Op
+from hyenakit.ops.runtime.precision import output_dtype
+from hyenakit.ops.runtime.rows import check_rows
 
 __all__ = ["linear"]
 

@@ -11,8 +11,8 @@ turns: each sums an equal share of the steps, and none finishes late. Tensor cor
 import triton
 import triton.language as tl
 
-from hyenakit.ops.gemm.operands import Matrix
-from hyenakit.ops.gemm.tiles import accumulate, corner, load, store
+from hyenakit.ops.device.gemm.operands import Matrix
+from hyenakit.ops.device.gemm.tiles import accumulate, corner, load, store
 
 _ONES = tl.constexpr(16)  # The narrowest operand of a product.
 

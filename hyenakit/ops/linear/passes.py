@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from hyenakit.ops.gemm.operands import column_major, operand
-from hyenakit.ops.gemm.partial_sums import sum_parts
-from hyenakit.ops.gemm.tiling import Tiling
-from hyenakit.ops.launch import card, ceil_div, launch
+from hyenakit.ops.device.gemm.operands import column_major, operand
+from hyenakit.ops.device.gemm.partial_sums import sum_parts
+from hyenakit.ops.device.gemm.tiling import Tiling
 from hyenakit.ops.linear import kernels
+from hyenakit.ops.runtime.cards import card, ceil_div
+from hyenakit.ops.runtime.launch import launch
 
 _HOPPER = Tiling(128, 256, 64, warps=8, stages=3)
 _SMALLER_CARDS = Tiling(128, 128, 32, warps=8, stages=4)
@@ -24,7 +25,7 @@ def parameter_grads(grad_y: Tensor, x: Tensor, grad_weight: Tensor, grad_bias: T
         grad_weight.zero_()
         grad_bias.zero_()
         return
-    tiling = _HOPPER if card(x.device).roomy else _SMALLER_CARDS
+    tiling = _HOPPER if card(x.device).large_tiles else _SMALLER_CARDS
     tiles = tiling.tiles(features, width)
     splits = _splits(tiles, ceil_div(rows, tiling.depth), tiling.wave(x.device))
     weight_parts = grad_weight if splits == 1 else _parts(splits, grad_weight)

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyenakit.ops import triton_support
-from hyenakit.ops.gemm.arguments import count_rows
-from hyenakit.ops.gemm.operands import column_major
-from hyenakit.ops.gemm.tiling import tuned_for
-from hyenakit.ops.operators import trained
+from hyenakit.ops.device.gemm.operands import column_major
+from hyenakit.ops.device.gemm.tiling import tuned_for
+from hyenakit.ops.runtime import triton_support
+from hyenakit.ops.runtime.operators import trained
+from hyenakit.ops.runtime.rows import count_rows
 
 # The kernel saves one pass over the output's gradient. That pays for its launches only with many
 # rows, and is a smaller share of the whole the wider the input.

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from hyenakit.ops.checks import check_optional, check_tensor
-from hyenakit.ops.convolution import check_filter, prepare_signals
-from hyenakit.ops.dispatch import Arguments, Backend, Op
 from hyenakit.ops.modal_conv import packed, reference, triton_backend
-from hyenakit.ops.packing.buckets import in_buckets
-from hyenakit.ops.precision import working_dtype
+from hyenakit.ops.runtime.checks import check_optional, check_tensor
+from hyenakit.ops.runtime.convolution import check_filter, prepare_signals
+from hyenakit.ops.runtime.dispatch import Arguments, Backend, Op
+from hyenakit.ops.runtime.packing.buckets import in_buckets
+from hyenakit.ops.runtime.precision import working_dtype
 
 __all__ = ["modal_conv"]
 

@@ -18,7 +18,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.arithmetic import power_of_two_below, rounded
+from hyenakit.ops.device.arithmetic import power_of_two_below, rounded
+from hyenakit.ops.device.signals import Signals, gated, load_gated, store, store_input_grads
+from hyenakit.ops.device.toeplitz import (
+    CHUNK,
+    filter_scale,
+    lag_sums,
+    optional_scalar,
+    toeplitz_block,
+)
 from hyenakit.ops.modal_conv.modes import (
     Tables,
     conjugate,
@@ -46,9 +54,7 @@ from hyenakit.ops.modal_conv.walk import (
     shape_of,
     within_documents,
 )
-from hyenakit.ops.packing.windows import Chunks
-from hyenakit.ops.signals import Signals, gated, load_gated, store, store_input_grads
-from hyenakit.ops.toeplitz import CHUNK, filter_scale, lag_sums, optional_scalar, toeplitz_block
+from hyenakit.ops.runtime.packing.windows import Chunks
 
 
 class States(NamedTuple):
@@ -100,7 +106,7 @@ def _respond(
 
 
 @triton.jit(do_not_specialize=["batch", "channels", "reals", "slots", "groups"])
-def forward(
+def modal_forward(
     io: Signals,
     ends: States,
     kept: tl.tensor | None,
@@ -171,7 +177,7 @@ def _last_state(
 
 
 @triton.jit(do_not_specialize=["batch", "channels", "reals", "slots", "groups"])
-def backward(
+def modal_backward(
     io: Signals,
     ends: States,
     kept: tl.tensor,

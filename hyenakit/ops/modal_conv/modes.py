@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.arithmetic import TURN, cos_sin
+from hyenakit.ops.device.arithmetic import TURN, cos_sin
+from hyenakit.ops.device.toeplitz import CHUNK
 from hyenakit.ops.modal_conv.reference import UNDERFLOW
-from hyenakit.ops.toeplitz import CHUNK
 
 LEVELS = tl.constexpr(4)
 _UNDERFLOW = tl.constexpr(UNDERFLOW)

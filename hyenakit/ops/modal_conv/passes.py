@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyenakit.ops.launch import Tuning, card, ceil_div, launch, steps_per_program
+from hyenakit.ops.device.signals import signals
+from hyenakit.ops.device.toeplitz import CHUNK
 from hyenakit.ops.modal_conv import kernels, modes
 from hyenakit.ops.modal_conv.kernels import States
-from hyenakit.ops.modal_conv.plans import tiling
-from hyenakit.ops.packing.windows import Chunks, slots
-from hyenakit.ops.signals import signals
-from hyenakit.ops.toeplitz import CHUNK
+from hyenakit.ops.modal_conv.tunings import tiling
+from hyenakit.ops.runtime.cards import Tuning, card, ceil_div, steps_per_program
+from hyenakit.ops.runtime.launch import launch
+from hyenakit.ops.runtime.packing.windows import Chunks, slots
 
 _FEWEST_STEPS = 16
 
@@ -36,7 +37,9 @@ def forward(
 ) -> None:
     u = io["u"]
     parts, arguments = _arguments(u, weights, chunks, backward=False)
-    launch(kernels.forward, parts * u.shape[1], u.device, signals(**io), ends, kept, **arguments)
+    launch(
+        kernels.modal_forward, parts * u.shape[1], u.device, signals(**io), ends, kept, **arguments
+    )
 
 
 def backward(
@@ -48,7 +51,9 @@ def backward(
     grads = arguments["grad_weights"] = weights.residues.new_empty(
         parts, 3, *weights.residues.shape
     )
-    launch(kernels.backward, parts * u.shape[1], u.device, signals(**io), ends, kept, **arguments)
+    launch(
+        kernels.modal_backward, parts * u.shape[1], u.device, signals(**io), ends, kept, **arguments
+    )
     return grads[0] if parts == 1 else grads.sum(0)
 
 
@@ -60,7 +65,7 @@ def _arguments(
     # Documents round up to whole chunks. An eighth more stands for that, in the choice of tiles.
     samples, groups, tiles, state = tiling(batch, length + length // 8 * bool(chunks), reals)
     on_hopper = _HOPPER_PACKED if chunks else _HOPPER
-    tuning = (on_hopper if card(u.device).roomy else _SMALLER_CARDS)[state][backward]
+    tuning = (on_hopper if card(u.device).large_tiles else _SMALLER_CARDS)[state][backward]
     fewest_groups = ceil_div(_FEWEST_STEPS, max(tiles, 1))
     groups_each = steps_per_program(groups, channels, fewest_groups, u.device)
     sizes = {"batch": batch, "channels": channels, "length": length, "reals": reals}

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyenakit.ops.convolution import CHUNK, gated, per_channel, plus_skip, toeplitz
+from hyenakit.ops.runtime.convolution import CHUNK, gated, per_channel, plus_skip, toeplitz
 
 UNDERFLOW = -1e4  # Its exponential is zero, as that of -inf is, but its product with 0 is not NaN.
 

@@ -13,12 +13,12 @@ integer with a bit for each column: whether the state that enters that run comes
 import triton
 import triton.language as tl
 
-from hyenakit.ops.arithmetic import has_bit
-from hyenakit.ops.modal_conv import plans
+from hyenakit.ops.device.arithmetic import has_bit
+from hyenakit.ops.modal_conv import tunings
 from hyenakit.ops.modal_conv.modes import select, summed, times_plus
 
-STRETCHES, ROWS = tl.constexpr(plans.STRETCHES), tl.constexpr(plans.ROWS)
-STRETCH = tl.constexpr(plans.ROWS // plans.STRETCHES)  # Chunks in one.
+STRETCHES, ROWS = tl.constexpr(tunings.STRETCHES), tl.constexpr(tunings.ROWS)
+STRETCH = tl.constexpr(tunings.ROWS // tunings.STRETCHES)  # Chunks in one.
 
 
 @triton.jit

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyenakit.ops import triton_support
-from hyenakit.ops.convolution import CHUNK, gated, per_channel
-from hyenakit.ops.launch import card
 from hyenakit.ops.modal_conv import reference
-from hyenakit.ops.modal_conv.plans import MAX_STATE, kept_size
-from hyenakit.ops.operators import (
+from hyenakit.ops.modal_conv.tunings import MAX_STATE, kept_size
+from hyenakit.ops.runtime import triton_support
+from hyenakit.ops.runtime.cards import card
+from hyenakit.ops.runtime.convolution import CHUNK, gated, per_channel
+from hyenakit.ops.runtime.operators import (
     backward_signals,
     empty_signal,
     pack,
@@ -19,8 +19,8 @@ from hyenakit.ops.operators import (
     unpack,
     with_unit_stride,
 )
-from hyenakit.ops.packing.windows import chunk_operands, chunks_of
-from hyenakit.ops.precision import as_reals
+from hyenakit.ops.runtime.packing.windows import chunk_operands, chunks_of
+from hyenakit.ops.runtime.precision import as_reals
 
 _SHARED_MEMORY_FOR_MAX_STATE = 128 * 1024
 
@@ -108,8 +108,8 @@ def _forward(
     training: bool,
 ) -> list[Tensor]:
     """y, the state after the last whole chunk, and in training those that enter each stretch."""
+    from hyenakit.ops.device.documents import clear_padding
     from hyenakit.ops.modal_conv import kernels, passes
-    from hyenakit.ops.packing.kernels import clear_padding
 
     outputs = _empty_outputs(u, pre_gate, post_gate, state, log_poles, count, is_complex, training)
     y, last, kept = unpack(outputs, [True, True, training])
@@ -152,8 +152,8 @@ def _backward(
     is_complex: bool,
 ) -> list[Tensor]:
     """The gradients that are `wanted` of u, the gates and the state, then the filter's as one."""
+    from hyenakit.ops.device.documents import clear_padding
     from hyenakit.ops.modal_conv import kernels, passes
-    from hyenakit.ops.packing.kernels import clear_padding
 
     io = backward_signals(u, pre_gate, post_gate, grad_y, wanted[:3])
     grad_state = residues.new_zeros(u.shape[0], *residues.shape) if wanted[3] else None

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from hyenakit.ops.device.documents import chunk_entries, chunk_place
+from hyenakit.ops.device.toeplitz import CHUNK
 from hyenakit.ops.modal_conv.modes import load_pairs, store_pairs
 from hyenakit.ops.modal_conv.scan import ROWS, STRETCH, STRETCHES, chunk_in_stretch, where_linked
-from hyenakit.ops.packing.kernels import chunk_entries, chunk_place
-from hyenakit.ops.packing.windows import Chunks
-from hyenakit.ops.toeplitz import CHUNK
+from hyenakit.ops.runtime.packing.windows import Chunks
 
 
 class Shape(NamedTuple):

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyenakit.ops import triton_support
-from hyenakit.ops.dispatch import AUTO, record
-from hyenakit.ops.launch import ceil_div, launch
-from hyenakit.ops.operators import pack, trained
-from hyenakit.ops.precision import as_reals, output_dtype
+from hyenakit.ops.runtime import triton_support
+from hyenakit.ops.runtime.cards import ceil_div
+from hyenakit.ops.runtime.dispatch import AUTO, record
+from hyenakit.ops.runtime.launch import launch
+from hyenakit.ops.runtime.operators import pack, trained
+from hyenakit.ops.runtime.precision import as_reals, output_dtype
 
 _TILE = 1024  # The numbers of the state that one warp takes.
 _MOST_SAMPLES = 32
@@ -113,7 +114,7 @@ def _launch(
     kernel: Any, io: dict[str, Any], state: Tensor, counts: Any, *weights: Any, **options: bool
 ) -> None:
     """The first of `weights` is the filter's (rows, columns), which sets the tile."""
-    from hyenakit.ops.signals import signals
+    from hyenakit.ops.device.signals import signals
 
     (batch, channels, _), (rows, columns) = state.shape, weights[0].shape
     width = 1 << (columns - 1).bit_length()

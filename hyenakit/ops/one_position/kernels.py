@@ -11,7 +11,7 @@ read once and written once, in place.
 import triton
 import triton.language as tl
 
-from hyenakit.ops.signals import Signals, gated, load, store
+from hyenakit.ops.device.signals import Signals, gated, load, store
 
 
 @triton.jit

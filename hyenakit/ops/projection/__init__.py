@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from hyenakit.ops.dispatch import Arguments, Backend, Op
-from hyenakit.ops.precision import output_dtype
 from hyenakit.ops.projection import reference, triton_backend
+from hyenakit.ops.runtime.dispatch import Arguments, Backend, Op
+from hyenakit.ops.runtime.precision import output_dtype
 
 
 def projection(

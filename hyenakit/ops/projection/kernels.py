@@ -8,8 +8,8 @@ channels first so that neighbours share x in L2. Tensor cores bound it.
 import triton
 import triton.language as tl
 
-from hyenakit.ops.gemm.operands import Matrix
-from hyenakit.ops.gemm.tiles import accumulate, store
+from hyenakit.ops.device.gemm.operands import Matrix
+from hyenakit.ops.device.gemm.tiles import accumulate, store
 
 
 @triton.jit(do_not_specialize=["channels", "tokens", "width"])

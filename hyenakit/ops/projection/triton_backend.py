@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyenakit.ops import triton_support
-from hyenakit.ops.gemm.operands import empty_aligned, operand
-from hyenakit.ops.gemm.tiling import Tiling
-from hyenakit.ops.launch import card, launch
+from hyenakit.ops.device.gemm.operands import empty_aligned, operand
+from hyenakit.ops.device.gemm.tiling import Tiling
+from hyenakit.ops.runtime import triton_support
+from hyenakit.ops.runtime.cards import card
+from hyenakit.ops.runtime.launch import launch
 
 _HOPPER = Tiling(128, 256, 64, warps=8, stages=3)
 _SMALLER_CARDS = Tiling(128, 128, 32, warps=8, stages=3)
@@ -55,7 +56,7 @@ def _biased_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     out = empty_aligned(x, len(weight), len(x))
     if out.numel() == 0:
         return _empty_product(x, weight, bias)
-    tiling = _HOPPER if card(x.device).roomy else _SMALLER_CARDS
+    tiling = _HOPPER if card(x.device).large_tiles else _SMALLER_CARDS
     (channels, width), tokens = weight.shape, len(x)
     launch(
         biased_product,

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from hyenakit.ops.checks import check_optional, check_tensor
-from hyenakit.ops.dispatch import Arguments, Backend, Op
-from hyenakit.ops.gemm.arguments import check_rows
-from hyenakit.ops.precision import output_dtype
+from hyenakit.ops.runtime.checks import check_optional, check_tensor
+from hyenakit.ops.runtime.dispatch import Arguments, Backend, Op
+from hyenakit.ops.runtime.precision import output_dtype
+from hyenakit.ops.runtime.rows import check_rows
 from hyenakit.ops.swiglu import reference, triton_backend
 
 __all__ = ["swiglu"]

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from hyenakit.ops.gemm.operands import Matrix
-from hyenakit.ops.triton_support import INTERPRETING
+from hyenakit.ops.device.gemm.operands import Matrix
+from hyenakit.ops.runtime.triton_support import INTERPRETING
 
 _INTERPRETING = tl.constexpr(INTERPRETING)  # The interpreter runs no assembly.
 

@@ -20,8 +20,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.gemm.operands import Matrix
-from hyenakit.ops.gemm.tiles import accumulate, corner, corner_in_memory_order, load, store
+from hyenakit.ops.device.gemm.operands import Matrix
+from hyenakit.ops.device.gemm.tiles import accumulate, corner, corner_in_memory_order, load, store
 from hyenakit.ops.swiglu.activation import differentiate, sides
 
 

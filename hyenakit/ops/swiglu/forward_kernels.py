@@ -13,8 +13,8 @@ next one's operands during the epilogue. Tensor cores bound it.
 import triton
 import triton.language as tl
 
-from hyenakit.ops.gemm.operands import Matrix
-from hyenakit.ops.gemm.tiles import addresses, corner, corner_in_memory_order, load, store
+from hyenakit.ops.device.gemm.operands import Matrix
+from hyenakit.ops.device.gemm.tiles import addresses, corner, corner_in_memory_order, load, store
 from hyenakit.ops.swiglu.activation import activate, sides
 
 

@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from hyenakit.ops.gemm.operands import ALIGNMENT, operand
-from hyenakit.ops.gemm.partial_sums import sum_parts
-from hyenakit.ops.launch import ceil_div, launch
-from hyenakit.ops.swiglu import backward_kernels, forward_kernels, plans
+from hyenakit.ops.device.gemm.operands import ALIGNMENT, operand
+from hyenakit.ops.device.gemm.partial_sums import sum_parts
+from hyenakit.ops.runtime.cards import ceil_div
+from hyenakit.ops.runtime.launch import launch
+from hyenakit.ops.swiglu import backward_kernels, forward_kernels, tunings
 from hyenakit.ops.swiglu.backward_kernels import Buffers
 
 
@@ -18,7 +19,7 @@ def fused_forward(x: Tensor, w12: Tensor, b12: Tensor | None, projections: Tenso
     hidden = x.new_empty(rows, units)
     if rows == 0:
         return hidden
-    tiling = plans.fused(x.device).forward
+    tiling = tunings.fused(x.device).forward
     saved = (None, None) if projections is None else projections.chunk(2, dim=1)
     launch(
         forward_kernels.fused_forward,
@@ -37,7 +38,7 @@ def fused_forward(x: Tensor, w12: Tensor, b12: Tensor | None, projections: Tenso
 def pointwise_forward(projections: Tensor) -> Tensor:
     """The hidden values."""
     rows, units = len(projections), projections.shape[1] // 2
-    hidden, tile = projections.new_empty(rows, units), plans.POINTWISE_FORWARD
+    hidden, tile = projections.new_empty(rows, units), tunings.POINTWISE_FORWARD
     launch(
         forward_kernels.pointwise_forward,
         tile.tiles(rows, units),
@@ -64,7 +65,7 @@ def backward(
 
 def _fused_backward(grad_y: Tensor, w3: Tensor, projections: Tensor, biased: bool) -> Buffers:
     rows, (features, units) = len(grad_y), w3.shape
-    _, tiling, strips = plans.fused(w3.device)
+    _, tiling, strips = tunings.fused(w3.device)
     sums = _empty_sums(rows, w3, tiling.rows) if biased else None
     io = Buffers(projections, torch.empty_like(projections), w3.new_empty(rows, units), sums)
     launch(
@@ -83,7 +84,7 @@ def _fused_backward(grad_y: Tensor, w3: Tensor, projections: Tensor, biased: boo
 
 def _pointwise_backward(grad_y: Tensor, w3: Tensor, projections: Tensor, biased: bool) -> Buffers:
     rows, (features, units) = len(grad_y), w3.shape
-    tile, strips = plans.POINTWISE_BACKWARD
+    tile, strips = tunings.POINTWISE_BACKWARD
     sums = _empty_sums(rows, w3, tile.rows) if biased else None
     io = Buffers(projections, torch.empty_like(projections), grad_y @ w3, sums)
     launch(

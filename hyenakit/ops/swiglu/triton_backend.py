@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyenakit.ops import triton_support
-from hyenakit.ops.gemm.arguments import count_rows
-from hyenakit.ops.gemm.operands import ALIGNMENT, aligned
-from hyenakit.ops.gemm.tiling import tuned_for
-from hyenakit.ops.operators import pack, trained, unpack
+from hyenakit.ops.device.gemm.operands import ALIGNMENT, aligned
+from hyenakit.ops.device.gemm.tiling import tuned_for
+from hyenakit.ops.runtime import triton_support
+from hyenakit.ops.runtime.operators import pack, trained, unpack
+from hyenakit.ops.runtime.rows import count_rows
 
 # With fewer hidden values than this, launches take longer than the passes that they save.
 _FEWEST_VALUES = 2**21

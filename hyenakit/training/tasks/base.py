@@ -10,7 +10,7 @@ from hyenakit.data.batches import Batches
 from hyenakit.errors import InputError
 from hyenakit.layers import set_backend
 from hyenakit.models.model import Model
-from hyenakit.ops.dispatch import AUTO, record_backends
+from hyenakit.ops.runtime.dispatch import AUTO, record_backends
 from hyenakit.training import schema
 from hyenakit.training.hardware import Hardware
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from hyenakit import ops
-from hyenakit.ops import launch
-from hyenakit.ops.attention import plans, triton_backend
+from hyenakit.ops.attention import triton_backend, tunings
+from hyenakit.ops.runtime import cards, launch
 from tests.ops.attention.cases import (
     GPU,
     TRITON,
@@ -22,7 +22,7 @@ from tests.support import DEVICE, TOLERANCE, relative_error
 
 pytestmark = triton_only
 hopper_only = pytest.mark.skipif(
-    GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper's plans"
+    GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper's tiles"
 )
 # The rows of `by_keys` past the last key are never stored, but the interpreter's NumPy warns.
 spare_rows_overflow = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -44,7 +44,7 @@ def launches(monkeypatch):
 
 
 def test_parts_cover_each_width_with_little_to_spare():
-    padded = {w: plans.part_width(w, 0) + plans.part_width(w, 1) for w in range(8, 257, 8)}
+    padded = {w: tunings.part_width(w, 0) + tunings.part_width(w, 1) for w in range(8, 257, 8)}
     assert all(width <= columns <= max(16, 4 * width / 3) for width, columns in padded.items())
     assert [padded[width] for width in (40, 64, 80, 88, 192)] == [48, 64, 80, 96, 192]
 
@@ -116,7 +116,7 @@ def test_decoding_shares_out_the_keys(launches, queries):
 
 
 def test_decoding_merges_many_shares(launches, monkeypatch):
-    monkeypatch.setattr(launch, "INTERPRETER", launch.INTERPRETER._replace(processors=100))
+    monkeypatch.setattr(cards, "INTERPRETER", cards.INTERPRETER._replace(processors=100))
     q, k, v = TRITON.make(1, 4500, batch=1, heads=1)
     got = TRITON.run(q, k, v, key_lengths=integers([1080]))
     assert relative_error(got, exact(q, k[:, :1080], v[:, :1080])) <= TOLERANCE[got.dtype]

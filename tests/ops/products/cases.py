@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from hyenakit import ops
-from hyenakit.ops import triton_support
-from hyenakit.ops.dispatch import record_backends
+from hyenakit.ops.runtime import triton_support
+from hyenakit.ops.runtime.dispatch import record_backends
 from tests.support import DEVICE, TOLERANCE, relative_error
 
 GPU = DEVICE == "cuda"

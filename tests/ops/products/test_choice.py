@@ -7,7 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from hyenakit import ops
-from hyenakit.ops import triton_support
+from hyenakit.ops.runtime import triton_support
 from tests.ops.products.cases import (
     KERNELS,
     NAMES,

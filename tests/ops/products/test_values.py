@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hyenakit.ops import launch
+from hyenakit.ops.runtime import cards
 from tests.ops.products.cases import (
     ALL,
     DISTINCT,
@@ -28,7 +28,7 @@ from tests.support import TOLERANCE, relative_error
 @pytest.fixture
 def many_processors(monkeypatch):
     """Make the interpreter deal out work as a GPU does."""
-    monkeypatch.setattr(launch, "INTERPRETER", launch.INTERPRETER._replace(processors=6))
+    monkeypatch.setattr(cards, "INTERPRETER", cards.INTERPRETER._replace(processors=6))
 
 
 @cases(ALL)

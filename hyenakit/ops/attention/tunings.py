@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from hyenakit.ops.launch import Card, ceil_div
+from hyenakit.ops.runtime.cards import Card, ceil_div
 
 MAX_WIDTH = 256
 ROW_ALIGNMENT = 16  # Walks start on a multiple of this, so that a bias and statistics load wide.
@@ -17,7 +17,7 @@ _PROGRAMS_PER_PROCESSOR = 4
 Entry = TypeVar("Entry")
 
 
-class Plan(NamedTuple):
+class Tile(NamedTuple):
     """A program holds `rows` queries or keys, and walks along the other kind `step` at a time."""
 
     rows: int
@@ -32,33 +32,33 @@ class Plan(NamedTuple):
         return {"ROWS": self.rows, "STEP": self.step, **tuning}
 
 
-class Plans(NamedTuple):
-    forward: Plan
-    by_queries: Plan
-    by_keys: Plan
+class Tiles(NamedTuple):
+    forward: Tile
+    by_queries: Tile
+    by_keys: Tile
 
 
-_tma = partial(Plan, tma=True)
+_tma = partial(Tile, tma=True)
 
 # Each table is keyed by the widest head that a row serves.
 _HOPPER = {
-    32: Plans(_tma(64, 64, 4, 3), _tma(64, 64, 4, 3), _tma(128, 64, 4, 3)),
-    48: Plans(_tma(128, 64, 4, 3), _tma(128, 64, 4, 3), _tma(64, 64, 4, 3)),
-    64: Plans(Plan(64, 64, 4, 3), _tma(64, 64, 4, 2), _tma(64, 32, 4, 3)),
-    96: Plans(Plan(64, 32, 4, 3), Plan(64, 32, 4, 3), _tma(64, 64, 4, 2)),
-    128: Plans(_tma(64, 64, 4, 3), _tma(128, 64, 8, 3), _tma(64, 64, 4, 2)),
-    256: Plans(_tma(128, 64, 8, 2), _tma(128, 32, 8, 3), Plan(32, 32, 4, 2)),
+    32: Tiles(_tma(64, 64, 4, 3), _tma(64, 64, 4, 3), _tma(128, 64, 4, 3)),
+    48: Tiles(_tma(128, 64, 4, 3), _tma(128, 64, 4, 3), _tma(64, 64, 4, 3)),
+    64: Tiles(Tile(64, 64, 4, 3), _tma(64, 64, 4, 2), _tma(64, 32, 4, 3)),
+    96: Tiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), _tma(64, 64, 4, 2)),
+    128: Tiles(_tma(64, 64, 4, 3), _tma(128, 64, 8, 3), _tma(64, 64, 4, 2)),
+    256: Tiles(_tma(128, 64, 8, 2), _tma(128, 32, 8, 3), Tile(32, 32, 4, 2)),
 }
 # A short walk wastes less on small tiles, and more programs then hide each other's first loads.
 _HOPPER_SHORT = {
-    32: Plans(Plan(64, 64, 4, 3), Plan(64, 64, 4, 3), _tma(64, 32, 4, 3)),
-    64: Plans(_tma(64, 32, 4, 3), _tma(64, 32, 4, 3), _tma(64, 32, 4, 4)),
-    96: Plans(Plan(64, 32, 4, 3), _tma(64, 32, 4, 3), Plan(64, 32, 4, 3)),
-    128: Plans(_tma(64, 32, 4, 3), _tma(64, 32, 4, 3), _tma(64, 32, 4, 4)),
-    256: Plans(_tma(64, 32, 4, 2), _tma(128, 32, 8, 2), Plan(32, 32, 4, 2)),
+    32: Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), _tma(64, 32, 4, 3)),
+    64: Tiles(_tma(64, 32, 4, 3), _tma(64, 32, 4, 3), _tma(64, 32, 4, 4)),
+    96: Tiles(Tile(64, 32, 4, 3), _tma(64, 32, 4, 3), Tile(64, 32, 4, 3)),
+    128: Tiles(_tma(64, 32, 4, 3), _tma(64, 32, 4, 3), _tma(64, 32, 4, 4)),
+    256: Tiles(_tma(64, 32, 4, 2), _tma(128, 32, 8, 2), Tile(32, 32, 4, 2)),
 }
-# Backward in one pass: the first plan whose rows hold the whole sequence, if there is one.
-_HOPPER_ONE_PASS: dict[int, tuple[Plan, ...]] = {
+# Backward in one pass: the first tile whose rows hold the whole sequence, if there is one.
+_HOPPER_ONE_PASS: dict[int, tuple[Tile, ...]] = {
     32: (_tma(128, 64, 4, 3),),
     64: (_tma(128, 64, 8, 2, registers=128), _tma(256, 64, 8, 3)),
     128: (_tma(128, 64, 8, 3),),
@@ -68,15 +68,15 @@ _LONGEST_CAUSAL_PASS = 128  # One pass skips no hidden block, so beyond this two
 # These fit in 99 KB beside a float32 bias. Hopper takes them too for a bias or dropout, whose
 # registers its larger tiles cannot spare.
 _COMPACT = {
-    64: Plans(Plan(64, 64, 4, 2), Plan(64, 32, 4, 2), Plan(64, 32, 4, 2)),
-    128: Plans(Plan(64, 32, 4, 2), Plan(64, 32, 4, 2), Plan(64, 16, 4, 2)),
-    256: Plans(Plan(64, 16, 4, 2), Plan(32, 16, 4, 2), Plan(32, 16, 4, 2)),
+    64: Tiles(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 4, 2)),
+    128: Tiles(Tile(64, 32, 4, 2), Tile(64, 32, 4, 2), Tile(64, 16, 4, 2)),
+    256: Tiles(Tile(64, 16, 4, 2), Tile(32, 16, 4, 2), Tile(32, 16, 4, 2)),
 }
-_BY_BIAS = {128: Plan(64, 32, 4, 1), 256: Plan(32, 32, 4, 1)}
+_BY_BIAS = {128: Tile(64, 32, 4, 1), 256: Tile(32, 32, 4, 1)}
 # For at most 16 rows, and for more.
 _DECODING = {
-    128: (Plan(16, 64, 4, 3), Plan(64, 32, 4, 3)),
-    256: (Plan(16, 32, 4, 3), Plan(32, 32, 4, 2)),
+    128: (Tile(16, 64, 4, 3), Tile(64, 32, 4, 3)),
+    256: (Tile(16, 32, 4, 3), Tile(32, 32, 4, 2)),
 }
 
 # On Hopper, the most keys at which these kernels train faster than SDPA's: plain, and causal.
@@ -103,29 +103,29 @@ def part_width(width: int, part: int) -> int:
     return (whole // 2, rest)[part] if rest < whole // 2 else (whole, 0)[part]
 
 
-def choose(problem: Problem) -> Plans:
-    if not (problem.card.roomy and problem.plain):
+def choose(problem: Problem) -> Tiles:
+    if not (problem.card.large_tiles and problem.plain):
         return _look_up(_COMPACT, problem.width)
     short = problem.local or min(problem.queries, problem.keys) <= SHORT
     return _look_up(_HOPPER_SHORT if short else _HOPPER, problem.width)
 
 
-def one_pass(problem: Problem) -> Plan | None:
-    """The plan with which `by_queries` gives all three gradients, if there is one."""
-    if not (problem.card.roomy and problem.plain and problem.group == 1 and problem.queries):
+def one_pass(problem: Problem) -> Tile | None:
+    """The tile with which `by_queries` gives all three gradients, if there is one."""
+    if not (problem.card.large_tiles and problem.plain and problem.group == 1 and problem.queries):
         return None
-    plans, length = _look_up(_HOPPER_ONE_PASS, problem.width), max(problem.queries, problem.keys)
+    tiles, length = _look_up(_HOPPER_ONE_PASS, problem.width), max(problem.queries, problem.keys)
     if problem.causal and length > _LONGEST_CAUSAL_PASS:
         return None
-    return next((plan for plan in plans if length <= plan.rows), None)
+    return next((tile for tile in tiles if length <= tile.rows), None)
 
 
-def by_bias(problem: Problem) -> Plan:
+def by_bias(problem: Problem) -> Tile:
     return _look_up(_BY_BIAS, problem.width)
 
 
-def decoding(problem: Problem) -> Plan | None:
-    """The plan that shares out the keys, if they far outnumber the queries."""
+def decoding(problem: Problem) -> Tile | None:
+    """The tile that shares out the keys, if they far outnumber the queries."""
     queries, keys = problem.queries, problem.keys
     if queries > _MOST_DECODED or keys < max(16 * queries, _FEWEST_KEYS_A_SHARE):
         return None

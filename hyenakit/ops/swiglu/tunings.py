@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hyenakit.ops.gemm.tiling import Tiling
-from hyenakit.ops.launch import card, ceil_div
+from hyenakit.ops.device.gemm.tiling import Tiling
+from hyenakit.ops.runtime.cards import card, ceil_div
 
 
 class Strips(NamedTuple):
@@ -51,4 +51,4 @@ POINTWISE_BACKWARD = Pointwise(64, 128, warps=4), Strips(8, stages=4)
 
 
 def fused(device: torch.device) -> Fused:
-    return _HOPPER if card(device).roomy else _SMALLER_CARDS
+    return _HOPPER if card(device).large_tiles else _SMALLER_CARDS

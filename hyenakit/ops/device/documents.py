@@ -6,12 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops import checks
-from hyenakit.ops.launch import ceil_div, launch
-from hyenakit.ops.packing import windows
-from hyenakit.ops.packing.windows import Chunks, Documents
-from hyenakit.ops.signals import RUN, Signal, signal, store
-from hyenakit.ops.toeplitz import CHUNK
+from hyenakit.ops.device.signals import RUN, Signal, signal, store
+from hyenakit.ops.device.toeplitz import CHUNK
+from hyenakit.ops.runtime import checks
+from hyenakit.ops.runtime.cards import ceil_div
+from hyenakit.ops.runtime.launch import launch
+from hyenakit.ops.runtime.packing import windows
+from hyenakit.ops.runtime.packing.windows import Chunks, Documents
 
 _ALIGNMENT, _FIELDS = tl.constexpr(windows.ALIGNMENT), tl.constexpr(windows.FIELDS)
 _PADDING = tl.constexpr(checks.PADDING)

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from hyenakit.ops.triton_support import INTERPRETING
+from hyenakit.ops.runtime.triton_support import INTERPRETING
 
 TURN = tl.constexpr(2 * math.pi)
 _INTERPRETING = tl.constexpr(INTERPRETING)  # The interpreter runs no assembly.

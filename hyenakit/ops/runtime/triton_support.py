@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from hyenakit.ops.precision import HALF_DTYPES
+from hyenakit.ops.runtime.precision import HALF_DTYPES
 
 INSTALLED = importlib.util.find_spec("triton") is not None
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hyenakit.ops.convolution import CHUNK
-from hyenakit.ops.packing.documents import document_bounds, running_count
+from hyenakit.ops.runtime.convolution import CHUNK
+from hyenakit.ops.runtime.packing.documents import document_bounds, running_count
 
 ALIGNMENT = 16
 FIELDS = 3  # Of a table's entry.

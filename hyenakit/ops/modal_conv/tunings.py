@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from hyenakit.ops.convolution import CHUNK
-from hyenakit.ops.launch import ceil_div
+from hyenakit.ops.runtime.cards import ceil_div
+from hyenakit.ops.runtime.convolution import CHUNK
 
 MAX_STATE = 128
 STRETCHES = 8

@@ -7,8 +7,8 @@ over the edge, where it loads zeros and stores nothing.
 import triton
 import triton.language as tl
 
-from hyenakit.ops.arithmetic import rounded
-from hyenakit.ops.gemm.operands import Matrix
+from hyenakit.ops.device.arithmetic import rounded
+from hyenakit.ops.device.gemm.operands import Matrix
 
 _BAND = tl.constexpr(8)
 

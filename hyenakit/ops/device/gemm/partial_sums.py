@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.gemm.operands import Matrix
-from hyenakit.ops.gemm.tiles import load
-from hyenakit.ops.launch import ceil_div, launch
+from hyenakit.ops.device.gemm.operands import Matrix
+from hyenakit.ops.device.gemm.tiles import load
+from hyenakit.ops.runtime.cards import ceil_div
+from hyenakit.ops.runtime.launch import launch
 
 # Parts and columns of a tile: for a few parts of a matrix, and for many parts of a vector.
 _MATRIX, _VECTOR = (8, 512), (128, 32)

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from hyenakit.ops import convolution
-from hyenakit.ops.arithmetic import power_of_two_below
+from hyenakit.ops.device.arithmetic import power_of_two_below
+from hyenakit.ops.runtime import convolution
 
 CHUNK = tl.constexpr(convolution.CHUNK)
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hyenakit.ops.launch import card, ceil_div
+from hyenakit.ops.runtime.cards import card, ceil_div
 
 _REGISTERS_PER_LANE = 65536 // 32  # A processor's warps share them.
 

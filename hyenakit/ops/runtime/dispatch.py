@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyenakit.ops.precision import autocast_disabled
+from hyenakit.ops.runtime.precision import autocast_disabled
 
 AUTO = "auto"
 

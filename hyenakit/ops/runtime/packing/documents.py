@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hyenakit.ops.checks import PADDING
+from hyenakit.ops.runtime.checks import PADDING
 
 
 class Span(NamedTuple):

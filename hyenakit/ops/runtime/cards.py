@@ -1,4 +1,4 @@
-"""The host's side of every kernel launch: what the card offers, and how work is dealt out."""
+"""What a card offers, and how work is dealt out to it."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ class Card(NamedTuple):
     processors: int
 
     @property
-    def roomy(self) -> bool:
+    def large_tiles(self) -> bool:
         """Whether tiles tuned on Hopper fit. Other cards take those that fit in 99 KB."""
         return self.shared_memory >= _LARGE_SHARED_MEMORY
 
@@ -59,12 +59,3 @@ def steps_per_program(steps: int, lanes: int, fewest: int, device: torch.device)
     """
     programs = ceil_div(card(device).processors * _PROGRAMS_PER_PROCESSOR, max(lanes, 1))
     return ceil_div(steps, max(1, min(programs, steps // fewest))) or 1
-
-
-def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
-    """Run `kernel` on `device`, which need not be the current one."""
-    if programs:
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            if device.type == "cuda":  # A new thread has no CUDA context, and descriptors need one.
-                torch.cuda.set_device(device.index)
-            kernel[(programs,)](*args, **options)

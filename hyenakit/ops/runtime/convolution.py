@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyenakit.ops.checks import check_optional, check_segments, check_tensor
-from hyenakit.ops.precision import output_dtype, working_dtype
+from hyenakit.ops.runtime.checks import check_optional, check_segments, check_tensor
+from hyenakit.ops.runtime.precision import output_dtype, working_dtype
 
 CHUNK = 64  # Positions that one Toeplitz block filters.
 

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyenakit.ops.arithmetic import has_bit, pinned
+from hyenakit.ops.device.arithmetic import has_bit, pinned
 
 RUN = tl.constexpr(8)  # Positions in one wide load.
 _WHOLE_RUN = tl.constexpr(2**RUN.value - 1)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from hyenakit.ops.launch import card, ceil_div
+from hyenakit.ops.runtime.cards import card, ceil_div
 
 ALIGNMENT = 8  # Wide loads and tensor descriptors need rows that start on 16 bytes.
 
@@ -48,7 +48,7 @@ def operand(matrix: Tensor, *tile: int, transposed: bool = False) -> Any:
     if transposed:
         matrix, tile = matrix.T, tile[::-1]
     matrix = aligned(matrix)
-    if not card(matrix.device).roomy:
+    if not card(matrix.device).large_tiles:
         return Matrix(matrix, len(matrix), matrix.shape[1], matrix.stride(0))
     (rows, columns), stride = matrix.shape, matrix.stride(0)
     if len(tile) == 2:

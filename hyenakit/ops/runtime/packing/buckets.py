@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyenakit.ops.checks import PADDING
-from hyenakit.ops.launch import ceil_div
+from hyenakit.ops.runtime.cards import ceil_div
+from hyenakit.ops.runtime.checks import PADDING
 
 GATES = ("pre_gate", "post_gate")
 _SHORTEST = 16
