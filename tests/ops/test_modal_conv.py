@@ -194,7 +194,7 @@ def test_only_the_reference_takes_a_larger_state(backend, modes, real):
 @triton_only
 def test_a_card_with_99_kb_leaves_wide_states_to_the_reference(backend, monkeypatch):
     kernels = importlib.import_module("hyenakit.ops.modal_conv.triton_backend")
-    monkeypatch.setattr(kernels, "card", lambda device: Card(99 * 1024, processors=1))
+    monkeypatch.setattr(kernels, "card", lambda device: Card(89, 99 * 1024, processors=1))
     check(OP, backend, make(OP, backend.dtype, modes=32))
     with pytest.raises(ValueError, match="at most 64 real or 32 complex modes"):
         run(OP, backend, make(OP, backend.dtype, modes=33))

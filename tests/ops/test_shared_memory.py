@@ -1,4 +1,4 @@
-"""Every kernel compiles for each supported card, and fits in its shared memory."""
+"""Every kernel compiles for each supported card, and fits in its shared and tensor memory."""
 
 import json
 import os
@@ -7,13 +7,14 @@ import sys
 
 import pytest
 
-from tests.ops.ahead_of_time import GROUPS, SHARED_MEMORY, describe
+from tests.ops.ahead_of_time import GROUPS, SHARED_MEMORY, TENSOR_MEMORY, describe
 from tests.support import DEVICE, ROOT
+
+CASES = [pytest.param(*key, marks=[] if "largest" in key else pytest.mark.slow) for key in GROUPS]
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="with a GPU, the other tests run the kernels on it")
-@pytest.mark.parametrize("group", ["largest", pytest.param("others", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("card", SHARED_MEMORY)
+@pytest.mark.parametrize(("card", "group"), CASES)
 def test_kernels_compile_and_fit(card, group):
     pytest.importorskip("triton")
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -26,3 +27,4 @@ def test_kernels_compile_and_fit(card, group):
     }
     assert {kernel["card"] for kernel in kernels} == {card}
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[card]] == []
+    assert [kernel for kernel in kernels if kernel["tensor"] > TENSOR_MEMORY] == []

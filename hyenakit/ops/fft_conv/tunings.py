@@ -34,11 +34,12 @@ class Factoring(NamedTuple):
     outer_steps: int = 1
 
 
+_256 = Tile(16, 16, Tuning(1, 3), Tuning(1, 3))
 _512 = Tile(32, 16, Tuning(1, 3), Tuning(1, 3))
 _1024 = Tile(32, 32, Tuning(2, 3), Tuning(2, 3))
 
 _HOPPER = {
-    2**8: Factoring(Tile(16, 16, Tuning(1, 3), Tuning(1, 3))),
+    2**8: Factoring(_256),
     2**9: Factoring(_512),
     2**10: Factoring(_1024),
     2**11: Factoring(Tile(64, 32, Tuning(4, 3), Tuning(4, 3), False)),
@@ -62,6 +63,9 @@ _SMALLER_CARDS = _HOPPER | {
     2**17: Factoring(_512, (16, 16), 128, Tuning(2, 1)),
 }
 
+# The backward pass over 4096 positions on chip would take 640 columns of tensor memory.
+_WITH_TENSOR_MEMORY = _SMALLER_CARDS | {2**12: Factoring(_256, (16,), 128, Tuning(2, 1))}
+
 
 def transform_size(length: int) -> int:
     size = SMALLEST
@@ -71,7 +75,9 @@ def transform_size(length: int) -> int:
 
 
 def factoring_for(length: int, card: Card) -> Factoring:
-    return (_HOPPER if card.large_tiles else _SMALLER_CARDS)[transform_size(length)]
+    if card.large_tiles:
+        return _HOPPER[transform_size(length)]
+    return (_WITH_TENSOR_MEMORY if card.tensor_memory else _SMALLER_CARDS)[transform_size(length)]
 
 
 def spectrum_sizes(length: int, card: Card) -> tuple[int, int]:

@@ -4,20 +4,32 @@ from typing import Any, NamedTuple
 
 import torch
 
-_LARGE_SHARED_MEMORY = 227 * 1024
+_HOPPER = 90
 _PROGRAMS_PER_PROCESSOR = 16
 
 
 class Card(NamedTuple):
     """What tiles and grids depend on."""
 
+    capability: int  # As in sm_90.
     shared_memory: int
     processors: int
 
     @property
     def large_tiles(self) -> bool:
-        """Whether tiles tuned on Hopper fit. Other cards take those that fit in 99 KB."""
-        return self.shared_memory >= _LARGE_SHARED_MEMORY
+        """Whether to take the tiles tuned on Hopper. Other cards take those that fit in 99 KB.
+
+        Room alone does not decide: a B200 has as much, but Triton lays its products out otherwise.
+        """
+        return self.capability == _HOPPER
+
+    @property
+    def tensor_memory(self) -> bool:
+        """Whether products of 64 rows or more are summed in tensor memory, as on a B200.
+
+        A program has 512 columns of it. Blackwell's desktop cards, from sm_120, have none.
+        """
+        return 100 <= self.capability < 120
 
 
 class Tuning(NamedTuple):
@@ -37,14 +49,18 @@ class Tuning(NamedTuple):
         return tuning | {"STAGES": stages}
 
 
-INTERPRETER = Card(_LARGE_SHARED_MEMORY, processors=1)
+INTERPRETER = Card(_HOPPER, shared_memory=227 * 1024, processors=1)
 
 
 def card(device: torch.device) -> Card:
     if device.type != "cuda":
         return INTERPRETER
-    properties: Any = torch.cuda.get_device_properties(device)  # Its stub lacks the first.
-    return Card(properties.shared_memory_per_block_optin, properties.multi_processor_count)
+    properties: Any = torch.cuda.get_device_properties(device)  # Its stub lacks the opt-in.
+    return Card(
+        capability=10 * properties.major + properties.minor,
+        shared_memory=properties.shared_memory_per_block_optin,
+        processors=properties.multi_processor_count,
+    )
 
 
 def ceil_div(a: int, b: int) -> int:
