@@ -27,6 +27,14 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _no_plans_from_other_tests():
+    """Tests patch what no signature covers, such as the card and the tables of tiles."""
+    from hyenakit.ops.runtime import planning
+
+    planning.cache.clear()
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _quick_interpreter():
     """Spare Triton's interpreter the needless work that takes most of its time.

@@ -5,7 +5,8 @@ import runpy
 import pytest
 import torch
 
-from hyenakit.ops.runtime.dispatch import OPS, record_backends
+from hyenakit.ops.runtime.dispatch import OPS
+from hyenakit.ops.runtime.usage import record_backends
 from tests.layers.mixers import exact
 from tests.support import DEVICE, ROOT, relative_error
 

@@ -33,6 +33,7 @@ class Attention(Mixer):
         "bias",
         "dropout",
     )
+    _alignment = 1  # Its positions are rows, which start aligned at any length.
 
     def __init__(
         self,
@@ -75,7 +76,7 @@ class Attention(Mixer):
     def _mix(self, x: Tensor, context: Context) -> Tensor:
         qkv = self.in_proj(x).unflatten(-1, (-1, self.head_dim))
         q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], dim=2)
-        segments, step = context
+        segments, step, _ = context
         seen = None if step is None else step.recall(len(x))
         if self.rotary:
             q, k = rotate(q, k, self.rotary_base, seen)

@@ -12,6 +12,7 @@ class Context(NamedTuple):
 
     segments: Tensor | None = None
     step: Step | None = None
+    length: int | None = None  # The input's own, if `forward` has padded it to a round one.
 
 
 WHOLE = Context()

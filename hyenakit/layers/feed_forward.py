@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from hyenakit import ops
 from hyenakit.layers.base import Device, Layer, Placement, set_backend
 from hyenakit.layers.checks import check_counts, check_flags
+from hyenakit.layers.planned import planned
 from hyenakit.layers.projection import is_plain
 from hyenakit.ops.runtime.dispatch import BackendChoice
 
@@ -41,6 +42,7 @@ class SwiGLU(Layer):
         self.out_proj = nn.Linear(hidden, d_model, bias, **placement)
         set_backend(self, backend)
 
+    @planned
     def forward(self, x: Tensor) -> Tensor:
         self._check_features(x)
         if not (is_plain(self.in_proj) and is_plain(self.out_proj)):

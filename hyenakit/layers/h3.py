@@ -47,8 +47,10 @@ class H3(Mixer):
         q, k, v = project_in(self.in_proj, x, streams=3, backend=self.backends["projection"])
         k = self.shift(k, context=context)
         if self.head_dim == 1:
-            return project_out(self.out_proj, self.ssm(v, pre_gate=k, post_gate=q, context=context))
-        return project_out(self.out_proj, self._heads(q, k, v, context))
+            y = self.ssm(v, pre_gate=k, post_gate=q, context=context)
+        else:
+            y = self._heads(q, k, v, context)
+        return project_out(self.out_proj, y, self.backends["linear"])
 
     def _heads(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         """y[j] = sum_i q[i] * ssm(k[i] * v[j]), for i and j within each head."""

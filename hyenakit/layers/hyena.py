@@ -47,7 +47,8 @@ class GatedConvolution(Mixer):
         q, *ks, v = [
             short(u, context=context) for short, u in zip(self.short_filters, streams, strict=True)
         ]
-        return project_out(self.out_proj, self.filter(v, *ks, post_gate=q, context=context))
+        y = self.filter(v, *ks, post_gate=q, context=context)
+        return project_out(self.out_proj, y, self.backends["linear"])
 
     def _empty_state(self, batch: int, max_length: int | None) -> list[Tensor]:
         filters: list[Any] = [*self.short_filters, self.filter]

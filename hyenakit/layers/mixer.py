@@ -1,20 +1,29 @@
 """What every sequence mixer offers: a whole sequence at once, or the same in chunks."""
 
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from hyenakit import ops
 from hyenakit.layers.base import Layer
 from hyenakit.layers.checks import check_counts
 from hyenakit.layers.context import WHOLE, Context
-from hyenakit.layers.padding import as_mask, as_segments, put_back, real_first, zero_padded
+from hyenakit.layers.padding import as_mask, as_segments, put_back, real_first
+from hyenakit.layers.planned import on_kernels, planned
 from hyenakit.layers.streaming import State, Step
 from hyenakit.ops.runtime.checks import PADDING, check_tensor
+from hyenakit.ops.runtime.precision import output_dtype
 
 
 class Mixer(Layer):
     """A layer that mixes along the length. Subclasses write `_mix` and `_empty_state`."""
 
     causal = True
+    # A convolution's rows run along the length. Unless each starts on a multiple of this many
+    # positions, cuBLAS and the kernels load one number at a time, several times slower.
+    _alignment = 16
 
+    @planned
     def forward(
         self, x: Tensor, *, mask: Tensor | None = None, segments: Tensor | None = None
     ) -> Tensor:
@@ -24,11 +33,18 @@ class Mixer(Layer):
         document and -1 is padding. Each is (batch, length), and the output at padding is zero.
         """
         self._check_sequence(x)
-        if (segments := as_segments(mask, segments, x)) is None:
+        segments, length, kernels = as_segments(mask, segments, x), x.shape[1], on_kernels(self, x)
+        extra = -length % self._alignment if kernels and not torch.compiler.is_exporting() else 0
+        if segments is None and extra == 0:
             return self._mix(x, WHOLE)
-        real = (segments != PADDING)[..., None]
-        x = zero_padded(x, real, gradient_too=False)  # No real output depends on the padding.
-        return zero_padded(self._mix(x, Context(segments)), real)
+        backend, dtype = (
+            (self.backends["padding"], output_dtype(x)) if kernels else ("reference", x.dtype)
+        )
+        # No real output depends on the padding, so its gradient is zero.
+        x = ops.padding(x, segments, length + extra, dtype, clean_gradient=True, backend=backend)
+        longer = None if segments is None else F.pad(segments, (0, extra), value=PADDING)
+        y = self._mix(x, Context(longer, length=length))
+        return ops.padding(y, segments, length, y.dtype, backend=backend)
 
     def init_state(self, batch: int, max_length: int | None = None) -> State:
         """The state before the first position. Only a state that grows needs `max_length`."""

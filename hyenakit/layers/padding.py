@@ -30,37 +30,6 @@ def as_segments(mask: Any, segments: Any, like: Tensor) -> Tensor | None:
     return None if segments is None else segments.long()
 
 
-def zero_padded(x: Tensor, real: Tensor, gradient_too: bool = True) -> Tensor:
-    """`x` (batch, length, features) where `real` (batch, length, 1), and elsewhere zero.
-
-    Without `gradient_too`, the caller promises that the gradient is already zero there.
-    """
-    if torch.compiler.is_compiling() or x.shape[-1] * x.itemsize % torch.int64.itemsize:
-        return x.where(real, 0)
-    return _WhereInWords.apply(x, real, gradient_too)
-
-
-class _WhereInWords(torch.autograd.Function):
-    """`where` on 64-bit words. On a GPU its time follows the count of elements, not of bytes."""
-
-    @staticmethod
-    def forward(x: Tensor, real: Tensor, gradient_too: bool) -> Tensor:
-        if not x.is_contiguous() or x.storage_offset() or x.numel() == 0:
-            return x.where(real, 0)
-        y, words = torch.empty_like(x), x.view(torch.int64)
-        torch.where(real, words, words.new_zeros(()), out=y.view(torch.int64))
-        return y
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, bool], output: Tensor) -> None:
-        _, real, ctx.gradient_too = inputs
-        ctx.save_for_backward(real)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return zero_padded(grad, *ctx.saved_tensors) if ctx.gradient_too else grad, None, None
-
-
 def real_first(x: Tensor, mask: Tensor) -> Tensor:
     """Each row of (batch, length, ...) with its real positions in order, and then zeros."""
     real, order = mask.to(torch.uint8).sort(dim=1, descending=True, stable=True)

@@ -7,24 +7,15 @@ The matrix products do the transposing. `W @ x.T` leaves each stream channel-maj
 from typing import TypeGuard
 
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.nn.modules import module as torch_module
 
 from hyenakit import ops
+from hyenakit.layers.planned import PLAIN_TENSORS, is_untouched
 
 
 def is_plain(linear: nn.Module) -> TypeGuard[nn.Linear]:
-    """Whether reading the weight and bias of `linear` is as good as calling it.
-
-    Adapters, quantisers and offloaders replace the module, its weight or its forward, or hook it.
-    """
+    """Whether reading the weight and bias of `linear` is as good as calling it."""
     return (
-        type(linear) is nn.Linear
-        and type(linear.weight) in (nn.Parameter, Tensor)
-        and "forward" not in linear.__dict__
-        and not (linear._forward_pre_hooks or linear._forward_hooks)
-        and not (linear._backward_pre_hooks or linear._backward_hooks)
-        and not torch_module._has_any_global_hook()
+        type(linear) is nn.Linear and type(linear.weight) in PLAIN_TENSORS and is_untouched(linear)
     )
 
 
@@ -38,9 +29,9 @@ def project_in(
     return tuple(product.unflatten(1, x.shape[:2]).transpose(0, 1) for product in products)
 
 
-def project_out(linear: nn.Module, y: Tensor) -> Tensor:
+def project_out(linear: nn.Module, y: Tensor, backend: str = "auto") -> Tensor:
     """Apply `linear` to the channels of y (batch, channels, length): (batch, length, features)."""
     y = y.mT
-    if not is_plain(linear):
+    if y.shape[1] == 1 or not is_plain(linear):
         return linear(y.contiguous())  # Foreign code may well call `view`.
-    return F.linear(y.flatten(0, 1), linear.weight, linear.bias).unflatten(0, y.shape[:2])
+    return ops.linear(y, linear.weight, linear.bias, backend=backend)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from hyenakit.ops.runtime.operators import operator
+
 
 def rotate(
     q: Tensor, k: Tensor, base: float, starts: Tensor | None = None
@@ -21,7 +23,7 @@ def rotate(
     return q, k
 
 
-@torch.library.custom_op("hyenakit::rotary_tables", mutates_args=())
+@operator("rotary_tables")
 def _tables(positions: Tensor, base: float, half: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """An operator, or the compiler would take the cosines anew for every sample and head."""
     device = positions.device

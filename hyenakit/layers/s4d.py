@@ -39,7 +39,8 @@ class S4D(Mixer):
         set_backend(self, backend)
 
     def _mix(self, x: Tensor, context: Context) -> Tensor:
-        return F.glu(project_out(self.out_proj, F.gelu(self.ssm(x.mT, context=context))))
+        y = F.gelu(self.ssm(x.mT, context=context))
+        return F.glu(project_out(self.out_proj, y, self.backends["linear"]))
 
     def _empty_state(self, batch: int, max_length: int | None) -> list[Tensor]:
         return self.ssm.empty_state(batch, self.d_model, max_length)

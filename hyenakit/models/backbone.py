@@ -8,15 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyenakit import ops
 from hyenakit.layers import SwiGLU
 from hyenakit.layers.checks import check_number
 from hyenakit.layers.padding import as_mask, as_segments
+from hyenakit.layers.planned import PLAIN_TENSORS, is_untouched, on_kernels, planned
 from hyenakit.layers.streaming import State, check_state
 from hyenakit.models.positions import LearnedPositions
 from hyenakit.ops.runtime.checks import PADDING
+from hyenakit.ops.runtime.precision import output_dtype
 
 Factory = Callable[[int], nn.Module]
 """Makes a layer of a given width that maps (batch, length, d_model) to the same shape."""
+
+Pending = tuple[Tensor, Tensor]
+"""The residual stream, and a branch that has yet to be added to it."""
 
 NORMS = {"rms": nn.RMSNorm, "layer": nn.LayerNorm}
 NORM_EPS = 1e-5
@@ -33,13 +39,38 @@ class Block(nn.Module):
         self.ffn = ffn
 
     def forward(self, x: Tensor, **options: Tensor) -> Tensor:
-        x = x + self.mixer(self.mixer_norm(x), **options)
-        return x + self.ffn(self.ffn_norm(x))
+        return _plus(*self.open_ended(x, None, **options))
+
+    @planned
+    def open_ended(self, x: Tensor, branch: Tensor | None, **options: Tensor) -> Pending:
+        """From x + branch to another such pair. The norm that follows adds it up for free."""
+        h, x = _add_norm(x, branch, self.mixer_norm, self.mixer, output_dtype(x))
+        h, x = _add_norm(x, self.mixer(h, **options), self.ffn_norm, self.ffn, output_dtype(x))
+        return x, self.ffn(h)
 
     def advance(self, x: Tensor, state: Any, **options: Tensor) -> tuple[Tensor, Any]:
         y, state = self.mixer.advance(self.mixer_norm(x), state, **options)
         x = x + y
         return x + self.ffn(self.ffn_norm(x)), state
+
+
+def _plus(x: Tensor, branch: Tensor | None) -> Tensor:
+    return x if branch is None else x + branch
+
+
+def _add_norm(
+    x: Tensor, branch: Tensor | None, norm: Any, layer: Any, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The norm of x + branch, and that sum. Beside a `layer` on kernels they take one pass.
+
+    The norm then has `dtype`, to which the layer would round it anyway.
+    """
+    plain = type(norm) is nn.RMSNorm and is_untouched(norm) and type(norm.weight) in PLAIN_TENSORS
+    if plain and norm.eps is not None and on_kernels(layer, x):
+        backend = layer.backends["add_norm"]
+        return ops.add_norm(x, branch, norm.weight, norm.eps, dtype, backend=backend)
+    x = _plus(x, branch)
+    return norm(x), x
 
 
 class Backbone(nn.Module):
@@ -112,9 +143,14 @@ class Backbone(nn.Module):
         x = self.embedding(ids)
         if self.positions is not None:
             x = self.positions(x, documents)
-        for block in self.blocks:
-            x = block(x, **options)
-        x = self.norm(x)
+        blocks: Any = self.blocks
+        branch = None
+        for block in blocks:
+            if type(block) is Block and is_untouched(block):
+                x, branch = block.open_ended(x, branch, **options)
+            else:
+                x, branch = block(_plus(x, branch), **options), None
+        x, _ = _add_norm(x, branch, self.norm, getattr(blocks[-1], "ffn", None), x.dtype)
         return x if padding is None else x.masked_fill(padding[..., None], 0)
 
     @property

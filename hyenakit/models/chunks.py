@@ -1,6 +1,7 @@
 """Running a backbone over a long input in bounded memory."""
 
 from collections.abc import Iterable, Iterator
+from itertools import pairwise, starmap
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from hyenakit.layers.streaming import State
 from hyenakit.models.backbone import Backbone
 
 TOKENS_IN_A_CHUNK = 2**16
+# On a GPU a ragged chunk is several times slower, so a large one leaves its odd end to another.
+ROUND, TOKENS_WORTH_A_CUT = 64, 2**13
 LOGITS_AT_ONCE = 2**25
 POOLS = ("mean", "last")
 
@@ -57,9 +60,18 @@ def features(
 def advancing(
     backbone: Backbone, ids: Ids, mask: Tensor | None, state: State, chunk: int
 ) -> Iterator[tuple[slice, Tensor, State]]:
-    for start in range(0, max(ids.shape[1], 1), chunk):
-        here = slice(start, min(start + chunk, ids.shape[1]))
-        part = as_tensor(ids[:, here], backbone.embedding.weight.device)
+    (batch, length), device = ids.shape, backbone.embedding.weight.device
+    starts = list(range(0, max(length, 1), chunk))
+    rest = length - starts[-1]
+    if (
+        device.type == "cuda"
+        and rest > ROUND
+        and rest % ROUND
+        and batch * rest >= TOKENS_WORTH_A_CUT
+    ):
+        starts.append(length - rest % ROUND)
+    for here in starmap(slice, pairwise([*starts, length])):
+        part = as_tensor(ids[:, here], device)
         x, state = backbone.advance(part, state, mask=None if mask is None else mask[:, here])
         yield here, x, state
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from hyenakit import layers
-from hyenakit.ops.runtime.dispatch import record_backends
+from hyenakit.ops.runtime.usage import record_backends
 from tests.support import DEVICE, relative_error
 
 WIDTH, LENGTH, MAX_LENGTH = 16, 37, 4096

@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hyenakit import layers, ops
 from hyenakit.layers.streaming import overwrite
-from hyenakit.ops.runtime.dispatch import OPS, record_backends
+from hyenakit.ops.runtime.dispatch import OPS
+from hyenakit.ops.runtime.usage import record_backends
 from tests.layers.mixers import BIDIRECTIONAL, MIXERS, build, exact, packed, padded_rows, streamed
 from tests.support import DEVICE, relative_error
 
@@ -143,4 +144,4 @@ def test_a_backend_of_your_own_takes_the_steps_too(monkeypatch):
     layers.set_backend(layer, {"modal_conv": "own", "fir_conv": "triton"})
     with torch.no_grad(), record_backends() as used:
         streamed(layer, x, [1])
-    assert used == {"modal_conv": {"own"}, "fir_conv": {"triton"}}
+    assert used == {"modal_conv": {"own"}, "fir_step": {"triton"}}

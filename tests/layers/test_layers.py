@@ -19,7 +19,8 @@ from hyenakit.layers import (
     SwiGLU,
     set_backend,
 )
-from hyenakit.ops.runtime.dispatch import OPS, record_backends
+from hyenakit.ops.runtime.dispatch import OPS
+from hyenakit.ops.runtime.usage import record_backends
 from tests.support import DEVICE, relative_error
 
 

@@ -11,11 +11,18 @@ from functools import partial
 import torch
 
 from hyenakit import ops
-from hyenakit.ops import one_position
 from hyenakit.ops.runtime import cards, triton_support
 
-SHARED_MEMORY = {"sm_80": 163 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024}
+SHARED_MEMORY = {
+    "sm_80": 163 * 1024,
+    "sm_89": 99 * 1024,
+    "sm_90": 227 * 1024,
+    "sm_100": 227 * 1024,
+    "sm_120": 99 * 1024,
+}
+TENSOR_MEMORY = 512  # Columns. Only sm_100's kernels take any.
 BF16, FP16 = torch.bfloat16, torch.float16
+GATES = ("pre_gate", "post_gate")
 BATCH, CHANNELS = 8, 16  # Aligned sizes let loops load ahead, which takes the most shared memory.
 
 
@@ -39,9 +46,14 @@ def fft_conv(dtype, bits):
     )
 
 
-def modal_conv(dtype, batch, modes, kind):
+def plain_fft_conv(dtype, bits):
+    u = empty(BATCH, CHANNELS, 2**bits, dtype=dtype)
+    return ops.fft_conv(u, empty(CHANNELS, 2**bits), backend="triton")
+
+
+def modal_conv(dtype, batch, modes, kind, length=512):
     return ops.modal_conv(
-        **signals(dtype, batch, 512),
+        **signals(dtype, batch, length),
         log_poles=empty(CHANNELS, modes, dtype=kind),
         residues=empty(CHANNELS, modes, dtype=kind),
         state=empty(batch, CHANNELS, modes, dtype=kind),
@@ -49,9 +61,9 @@ def modal_conv(dtype, batch, modes, kind):
     )
 
 
-def fir_conv(dtype, taps):
-    k, bias = empty(CHANNELS, taps), empty(CHANNELS)
-    return ops.fir_conv(**signals(dtype, BATCH, 4096), k=k, bias=bias, backend="triton")
+def fir_conv(dtype, taps, without=()):
+    operands = signals(dtype, BATCH, 4096) | {"k": empty(CHANNELS, taps), "bias": empty(CHANNELS)}
+    return ops.fir_conv(**operands | dict.fromkeys(without), backend="triton")
 
 
 @torch.no_grad()
@@ -61,8 +73,8 @@ def step(dtype, kind, columns):
     rows["counts"] = torch.ones(BATCH, dtype=torch.int64)
     history, modes = empty(BATCH, CHANNELS, columns), empty(CHANNELS, columns, dtype=kind)
     state = empty(BATCH, CHANNELS, columns * (2 if kind.is_complex else 1))
-    one_position.fir_conv(**rows, k=k, bias=empty(CHANNELS), history=history)
-    one_position.modal_conv(**rows, log_poles=modes, residues=modes, state=state)
+    ops.fir_step(**rows, k=k, bias=empty(CHANNELS), history=history, backend="triton")
+    ops.modal_step(**rows, log_poles=modes, residues=modes, state=state, backend="triton")
     return ()
 
 
@@ -87,7 +99,21 @@ def hyena_filter(length, inputs, width):
     weights = [empty(width, fan_in) for fan_in in (inputs, width, width)]
     biases, readout = [empty(width) for _ in weights], empty(CHANNELS, width)
     network = torch.empty(length, inputs), weights, biases, empty(width), readout
-    return ops.hyena_filter(*network, torch.empty(CHANNELS), 0.0, backend="triton")
+    decay, gain = torch.empty(2, CHANNELS)
+    return ops.hyena_filter(*network, decay, gain, 0.0, backend="triton")
+
+
+def between_layers(width):
+    """The ops that pad a mixer's input, normalise it, make its modes and take a model's loss."""
+    x, branch, on = empty(BATCH, 61, width), empty(BATCH, 61, width, dtype=BF16), "triton"
+    logits, targets = torch.empty(BATCH, width, dtype=BF16), torch.zeros(BATCH, dtype=torch.int64)
+    ops.cross_entropy(logits, targets, width - 1, backend=on)
+    modes = empty(CHANNELS), empty(CHANNELS, 32), empty(CHANNELS, 32), empty(CHANNELS, 32, 2)
+    return (
+        ops.padding(x, torch.zeros(BATCH, 61, dtype=torch.int64), 64, BF16, backend=on),
+        *ops.add_norm(x, branch, empty(width), 1e-5, BF16, backend=on),
+        *ops.ssm_modes(*modes, backend=on),
+    )
 
 
 def projection(tokens):
@@ -131,6 +157,7 @@ LARGEST = [
     partial(projection, 512),
     partial(hyena_filter, 512, 5, 64),
     partial(step, BF16, torch.complex64, 32),
+    partial(between_layers, 768),
 ]
 # And these reach every other tile in bfloat16, and the largest in float16.
 OTHERS = [
@@ -138,6 +165,8 @@ OTHERS = [
     *(partial(fft_conv, FP16, bits) for bits in (12, 13)),
     partial(modal_conv, BF16, 1, 32, torch.complex64),
     partial(modal_conv, BF16, BATCH, 64, torch.float32),
+    partial(modal_conv, BF16, BATCH, 32, torch.complex64, length=500),
+    partial(between_layers, 8192),
     *(partial(fir_conv, BF16, taps) for taps in (16, 128)),
     partial(fir_conv, FP16, 256),
     partial(hyena_filter, 512, 64, 64),
@@ -153,7 +182,23 @@ WIDE_STATES = [
     partial(modal_conv, BF16, 1, 128, torch.float32),
     partial(packed, "modal_conv", 512, 64),
 ]
-# sm_80 takes sm_89's tiles, in more shared memory.
+# Which loops Triton pipelines, and what it keeps in tensor memory, change with the operands.
+FEWER_OPERANDS = [
+    *(
+        partial(fir_conv, BF16, taps, without)
+        for taps in (64, 128, 256)
+        for without in [("bias", "skip"), GATES, (*GATES, "bias", "skip")]
+    ),
+    *(partial(plain_fft_conv, BF16, bits) for bits in (11, 12)),
+]
+# Every way to cut a head into one or two parts, in training and with both tiles of decoding.
+ATTENTION = [
+    partial(attend, BF16, queries, 2048, width, options=options, backward=queries == 512)
+    for width in (16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256)
+    for options in (False, True)
+    for queries in (512, 8, 128)
+]
+# sm_80 and sm_120 take sm_89's tiles, and so does sm_100 but for a few.
 GROUPS = {
     ("sm_80", "largest"): [
         *LARGEST[1:],
@@ -177,9 +222,20 @@ GROUPS = {
         partial(attend, FP16, 512, 512, 128, backward=False),
         partial(attend, BF16, 128, 128, 128),
     ],
+    # Here tensor memory runs out, or Triton cannot pipeline a loop, with other cards' tiles.
+    ("sm_100", "largest"): [
+        *(partial(fir_conv, BF16, taps) for taps in (7, 128)),
+        *(partial(fft_conv, BF16, bits) for bits in (12, 13)),
+        partial(attend, BF16, 512, 512, 256),
+    ],
+    ("sm_120", "largest"): [partial(fir_conv, BF16, 256), partial(linear, BF16)],
     ("sm_80", "others"): [LARGEST[0], *OTHERS, *WIDE_STATES[1:]],
     ("sm_89", "others"): OTHERS,
     ("sm_90", "others"): [LARGEST[0], *OTHERS, *WIDE_STATES[1:]],
+    ("sm_100", "others"): [*LARGEST, *OTHERS, *WIDE_STATES, *FEWER_OPERANDS],
+    ("sm_120", "others"): [*LARGEST, *OTHERS, *FEWER_OPERANDS],
+    ("sm_100", "attention"): ATTENTION,
+    ("sm_120", "attention"): ATTENTION,
 }
 
 
@@ -205,14 +261,15 @@ def compile_group(card, group):
 
     target = GPUTarget("cuda", int(card.removeprefix("sm_")), warp_size=32)
     triton.runtime.driver.set_active(AbsentDriver(target))
-    cards.INTERPRETER = cards.Card(SHARED_MEMORY[card], processors=132)
+    cards.INTERPRETER = cards.Card(target.arch, SHARED_MEMORY[card], processors=132)
     triton_support.unavailable = lambda device: None
     run = triton.JITFunction.run
 
     def compile_only(kernel, *args, warmup, **kwargs):
         metadata = run(kernel, *args, warmup=True, **kwargs).metadata
         facts = {"kernel": metadata.name, "card": f"sm_{metadata.target.arch}"}
-        print(json.dumps(facts | {"call": label, "shared": metadata.shared}))
+        memory = {"shared": metadata.shared, "tensor": metadata.tmem_size}
+        print(json.dumps(facts | {"call": label} | memory))
 
     triton.JITFunction.run = compile_only
     for call in GROUPS[card, group]:
@@ -223,7 +280,7 @@ def compile_group(card, group):
 
 
 def describe(call):
-    return f"{call.func.__name__}{call.args}"
+    return f"{call.func.__name__}{call.args}{call.keywords or ''}"
 
 
 if __name__ == "__main__":

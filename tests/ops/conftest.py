@@ -30,7 +30,8 @@ def variants(monkeypatch):
 
     def spy(kernel, *args, **kwargs):
         compiled = launch(kernel, *args, **kwargs)
-        seen[compiled.name].add(compiled.hash)
+        if not hasattr(compiled, "result"):  # A plan asks again once it has compiled.
+            seen[compiled.name].add(compiled.hash)
         return compiled
 
     monkeypatch.setattr(JITFunction, "run", spy)

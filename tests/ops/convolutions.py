@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from hyenakit import ops
-from hyenakit.ops.runtime.dispatch import record_backends
+from hyenakit.ops.runtime.usage import record_backends
 from tests.ops import oracle
 from tests.support import DEVICE, TOLERANCE, relative_error
 

@@ -102,10 +102,12 @@ class OperatorCalls(TorchDispatchMode):
 def test_operators_pass_opcheck(op, backend):
     with OperatorCalls() as calls:
         check(op, backend, make(op, backend.dtype))
-    (forward, inputs), (backward, saved) = calls.arguments.items()
-    inputs = tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_(), inputs)
-    saved = tree_map_only(torch.Tensor, torch.Tensor.detach, saved)
-    for operator, arguments in [(forward, inputs), (backward, saved)]:
+    assert {f"hyenakit::{op}", f"hyenakit::{op}_backward"} <= {x.name() for x in calls.arguments}
+    for operator, arguments in calls.arguments.items():
+        trained = operator.name() == f"hyenakit::{op}"
+        arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
+        if trained:
+            arguments = tree_map_only(torch.Tensor, torch.Tensor.requires_grad_, arguments)
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 

@@ -10,7 +10,8 @@ import torch
 
 from hyenakit import ops
 from hyenakit.ops.runtime import triton_support
-from hyenakit.ops.runtime.dispatch import OPS, Backend, bind, record_backends
+from hyenakit.ops.runtime.dispatch import OPS, Backend, bind
+from hyenakit.ops.runtime.usage import record_backends
 from tests.ops.convolutions import GPU, as_tuple, assert_matches, make, triton_only
 from tests.support import DEVICE, ROOT
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hyenakit import ops
-from hyenakit.ops.runtime.dispatch import record_backends
+from hyenakit.ops.runtime.usage import record_backends
 from tests.support import DEVICE, TOLERANCE, relative_error
 
 HALF_DTYPES = [torch.float16, torch.bfloat16] if DEVICE == "cuda" else [torch.float16]
@@ -45,6 +45,7 @@ def filter_arguments(length, inputs, width, rows, shift=0.0):
         (10 + draw(width)).detach().requires_grad_(),
         draw(rows, width),
         torch.rand(rows, device=DEVICE) / max(length, 1),
+        torch.rand(rows, device=DEVICE),
         shift,
     )
 
@@ -53,12 +54,15 @@ def filter_arguments(length, inputs, width, rows, shift=0.0):
     "sizes", [(0, 5, 64, 3), (1, 5, 64, 3), (197, 3, 24, 111, 0.05), (1104, 33, 64, 64)], ids=str
 )
 def test_hyena_filter(backend, sizes):
-    features, weights, biases, frequency, readout, decay, shift = args = filter_arguments(*sizes)
+    features, weights, biases, frequency, readout, decay, gain, shift = args = filter_arguments(
+        *sizes
+    )
     hidden = features.double().T
     for weight, bias in zip(weights, biases, strict=True):
         hidden = torch.sin(frequency.double()[:, None] * (weight.double() @ hidden + bias[:, None]))
     lags = torch.arange(len(features), device=DEVICE)
     want = (torch.exp(-decay.double()).unsqueeze(1) ** lags + shift) * (readout.double() @ hidden)
+    want = gain[:, None] * want
     got = run(ops.hyena_filter, backend, *args)
     trained = [*weights, *biases, frequency, readout]
     assert_matches([got], [want], trained, TOLERANCE[torch.float32])
@@ -85,10 +89,10 @@ def test_projection(backend, sizes, biased, dtype):
 
 
 def test_operators_are_registered_soundly():
-    features, weights, biases, frequency, readout, decay, _ = filter_arguments(16, 5, 64, 16)
+    features, weights, biases, frequency, readout, decay, gain, _ = filter_arguments(16, 5, 64, 16)
     parameters = [weights[0], biases[0], frequency]
     torch.library.opcheck(
-        torch.ops.hyenakit.hyena_filter, (features, readout, parameters, decay, 0.0)
+        torch.ops.hyenakit.hyena_filter, (features, readout, parameters, decay, gain, 0.0)
     )
     operands = [draw(*shape, dtype=torch.float16).detach() for shape in [(5, 8), (16, 8), (16,)]]
     torch.library.opcheck(torch.ops.hyenakit.biased_product, operands)

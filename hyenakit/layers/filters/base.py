@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from hyenakit.layers.base import Device, OpCaller, Placement
+from hyenakit.ops.runtime.dispatch import AUTO
+from hyenakit.ops.runtime.operators import trained
 from hyenakit.ops.runtime.precision import HALF_DTYPES
 
 
@@ -16,6 +18,13 @@ class Filter(OpCaller):
     def empty_state(self, batch: int, channels: int, max_length: int | None) -> list[Tensor]:
         """The tensors that `forward` recalls in a step of `advance`, in that order."""
         raise NotImplementedError
+
+    def _step_backend(self, kind: str, u: Tensor, *others: Tensor | None) -> str | None:
+        """The backend of `<kind>_step`, if that op can stand in for `<kind>_conv` on these."""
+        convolution, step = self.backends[f"{kind}_conv"], self.backends[f"{kind}_step"]
+        if u.shape[2] != 1 or convolution not in (AUTO, "triton") or trained(u, *others):
+            return None
+        return convolution if step == AUTO else step
 
     def no_weight_decay(self) -> list[str]:
         return [name for name, _ in self.named_parameters()]

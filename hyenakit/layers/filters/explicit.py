@@ -10,7 +10,6 @@ from hyenakit.layers.base import Device, Placement
 from hyenakit.layers.context import WHOLE, Context
 from hyenakit.layers.filters.base import Filter
 from hyenakit.layers.streaming import read_runs
-from hyenakit.ops import one_position
 from hyenakit.ops.runtime.convolution import gated
 from hyenakit.ops.runtime.precision import working_dtype
 
@@ -61,14 +60,16 @@ class ExplicitFilter(Filter):
         post_gate: Tensor | None = None,
         context: Context = WHOLE,
     ) -> Tensor:
-        (segments, step), backend = context, self.backends["fir_conv"]
+        (segments, step, _), backend = context, self.backends["fir_conv"]
         weights = self.taps, self.skip
         options: dict[str, Any] = {"bias": self.bias, "pre_gate": pre_gate, "post_gate": post_gate}
         if step is None:
             return ops.fir_conv(u, *weights, **options, segments=segments, backend=backend)
         old = step.recall(*u.shape[:2], self.taps.shape[1] - 1)
-        if one_position.serves(backend, u, old, *weights, *options.values()):
-            y, new = one_position.fir_conv(u, *weights, **options, history=old, counts=step.counts)
+        if name := self._step_backend("fir", u, old, *weights, *options.values()):
+            y, new = ops.fir_step(
+                u, *weights, **options, history=old, counts=step.counts, backend=name
+            )
         else:
             y = ops.fir_conv(u, *weights, **options, history=old, backend=backend)
             new = _latest(old, u, pre_gate, step.counts)

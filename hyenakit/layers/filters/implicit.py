@@ -78,18 +78,15 @@ class ImplicitFilter(Float32Filter):
         self.gain.copy_((0.5 / self.decay + max_length * self.window_shift**2).rsqrt())
 
     def taps(self, length: int, stage: int = 0, direction: int = 0) -> Tensor:
-        """One filter's first `length` taps, as (channels, length)."""
-        if length > len(self.features):
-            raise ValueError(
-                f"length must be at most max_length={len(self.features)}, got {length}"
-            )
+        """One filter's first `length` taps, up to `max_length` of them: (channels, taps)."""
         return ops.hyena_filter(
-            self.features[:length],
+            self.features[: min(length, len(self.features))],
             list(self.weights),
             list(self.biases),
             self.frequency,
-            self.gain[stage, direction] * self.readout[stage, direction],
+            _row(_row(self.readout, stage), direction),
             self.decay[stage, direction, :, 0],
+            self.gain[stage, direction, :, 0],
             self.window_shift,
             backend=self.backends["hyena_filter"],
         )
@@ -110,11 +107,16 @@ class ImplicitFilter(Float32Filter):
         context: Context = WHOLE,
     ) -> Tensor:
         """Gate and convolve u once per stage, then apply `post_gate`."""
-        segments, step = context
+        segments, step, length = context
+        length, limit = u.shape[2] if length is None else length, len(self.features)
+        if step is None and length > limit:
+            raise ValueError(f"length must be at most max_length={limit}, got {length}")
         if step is not None:
             u = self._advance(u, pre_gates, step)
             return u if post_gate is None else u * post_gate
         for stage, pre_gate in enumerate(pre_gates):
+            if self.readout.shape[1] == 2 and segments is None and length < u.shape[2]:
+                pre_gate[..., length:].zero_()  # The future must not hold the padding.
             gate = post_gate if stage == len(pre_gates) - 1 else None
             u = self._convolve(u, stage, pre_gate=pre_gate, post_gate=gate, segments=segments)
         return u
@@ -140,7 +142,7 @@ class ImplicitFilter(Float32Filter):
         return ops.fft_conv(
             u,
             self.taps(length, stage),
-            self.skip[stage],
+            _row(self.skip, stage),
             k_future=self.taps(length, stage, direction=1) if bidirectional else None,
             backend=self.backends["fft_conv"],
             **options,
@@ -148,3 +150,8 @@ class ImplicitFilter(Float32Filter):
 
     def _range(self, count: int) -> Tensor:
         return torch.arange(count, device=self.decay.device, dtype=self.decay.dtype)
+
+
+def _row(x: Tensor, index: int) -> Tensor:
+    """x[index]. The gradient of an only row is then a view, and not zeros and a copy."""
+    return x.squeeze(0) if len(x) == 1 else x[index]

@@ -12,10 +12,11 @@ from hyenakit.layers.base import Device
 from hyenakit.layers.context import WHOLE, Context
 from hyenakit.layers.filters.base import Float32Filter
 from hyenakit.layers.streaming import read_runs
-from hyenakit.ops import one_position
 from hyenakit.ops.modal_conv.reference import decay_over
+from hyenakit.ops.runtime import triton_support
 from hyenakit.ops.runtime.convolution import per_channel
-from hyenakit.ops.runtime.precision import as_reals
+from hyenakit.ops.runtime.dispatch import AUTO
+from hyenakit.ops.runtime.precision import as_complex, as_reals, output_dtype
 
 
 class SumOfModes(Float32Filter):
@@ -23,8 +24,8 @@ class SumOfModes(Float32Filter):
 
     skip: nn.Parameter
 
-    def modes(self) -> tuple[Tensor, Tensor]:
-        """The log-poles and the residues, each (rows, modes)."""
+    def modes(self, backend: str = "reference") -> tuple[Tensor, Tensor]:
+        """The log-poles and the residues, each (rows, modes). `backend` is that of `ssm_modes`."""
         raise NotImplementedError
 
     def empty_state(self, batch: int, channels: int, max_length: int | None) -> list[Tensor]:
@@ -39,19 +40,22 @@ class SumOfModes(Float32Filter):
         post_gate: Tensor | None = None,
         context: Context = WHOLE,
     ) -> Tensor:
-        (batch, channels, length), (segments, step) = u.shape, context
-        (log_poles, residues), backend = self.modes(), self.backends["modal_conv"]
+        (batch, channels, length), (segments, step, _) = u.shape, context
+        backend = self.backends["modal_conv"]
+        # Beside a reference, a kernel for the modes would only cost the second derivative.
+        kernels = backend in (AUTO, "triton") and not triton_support.refusal(u, output_dtype(u))
+        log_poles, residues = self.modes(self.backends["ssm_modes"] if kernels else "reference")
         weights = log_poles, residues, per_channel(self.skip, channels)
         gates: dict[str, Any] = {"pre_gate": pre_gate, "post_gate": post_gate}
         if step is None:
             return ops.modal_conv(u, *weights, **gates, segments=segments, backend=backend)[0]
         old, counts = step.recall(batch, channels, as_reals(residues).shape[1]), step.counts
-        if one_position.serves(backend, u, old, *weights, *gates.values()):
-            y, new = one_position.modal_conv(u, *weights, **gates, state=old, counts=counts)
+        if name := self._step_backend("modal", u, old, *weights, *gates.values()):
+            y, new = ops.modal_step(u, *weights, **gates, state=old, counts=counts, backend=name)
             step.keep(new)
             return y
         if residues.is_complex():
-            old = torch.view_as_complex(old.unflatten(-1, (-1, 2)))
+            old = as_complex(old)
         y, new = ops.modal_conv(u, *weights, **gates, state=old, backend=backend)
         if counts is not None:
             # `new` has run on over the padding. Absorb the real inputs again, moved to the end.
@@ -81,7 +85,7 @@ class ModalFilter(SumOfModes):
         nn.init.normal_(self.weight, std=self.weight.shape[1] ** -0.5)
         nn.init.normal_(self.skip)
 
-    def modes(self) -> tuple[Tensor, Tensor]:
+    def modes(self, backend: str = "reference") -> tuple[Tensor, Tensor]:
         decay = self.log_decay.exp()
         # A mode sums about 1 / decay positions; scaling by decay makes that an average.
         return -decay, self.weight * decay
@@ -116,7 +120,7 @@ class DiagonalSSM(SumOfModes):
         self.weight.normal_(std=math.sqrt(2))  # Twice a unit complex normal: a conjugate pair.
         self.skip.normal_()
 
-    def modes(self) -> tuple[Tensor, Tensor]:
-        step = self.log_step.exp()[:, None, None]
-        a = torch.stack((-self.log_decay.exp(), self.frequency), dim=-1)
-        return torch.view_as_complex(step * a), torch.view_as_complex(step * self.weight)
+    def modes(self, backend: str = "reference") -> tuple[Tensor, Tensor]:
+        parameters = self.log_step, self.log_decay, self.frequency, self.weight
+        log_poles, residues = ops.ssm_modes(*parameters, backend=backend)
+        return torch.view_as_complex(log_poles), torch.view_as_complex(residues)

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hyenakit.ops.runtime.checks import PADDING
 from hyenakit.ops.runtime.precision import working_dtype
+from hyenakit.ops.runtime.tracing import untraceable
 
 BLOCK = 256
 _MASK_ALIGNMENT = 16  # On CUDA, SDPA makes a padded copy of a mask whose rows are ragged.
@@ -34,6 +35,7 @@ def attend_in_blocks(
     key_lengths: Tensor | None = None,
 ) -> Tensor:
     """Run `kernel` on each block, in the dtype of q. Its mask leaves every query some key."""
+    untraceable()  # Recomputing a block restores the random state, which a trace does not see.
     queries, keys = q.shape[1], k.shape[1]
     key_at = torch.arange(keys, device=q.device)[None]
     query_at = torch.arange(-queries, 0, device=q.device)[None]

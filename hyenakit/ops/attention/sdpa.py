@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from hyenakit.ops.attention import reference
 from hyenakit.ops.attention.blocks import attend_in_blocks
 from hyenakit.ops.runtime.precision import HALF_DTYPES
+from hyenakit.ops.runtime.tracing import depends_on
 
 GRID_LIMIT = 65_535  # Of a CUDA grid's second and third axes, which hold batch and heads.
 ALIGNMENT = 8  # CUDA's fused kernels load this many elements at once.
@@ -26,6 +27,7 @@ def attention(
     if q.numel() == 0 or v.numel() == 0 or _only_bias_trains(bias, q, k, v):
         return reference.attention(q, k, v, causal=causal, dropout=dropout, scale=scale, **masking)
 
+    depends_on(_choice_of_kernels)
     kernel = partial(_sdpa, dropout=dropout, scale=scale)
     if takes_whole(q, k, v, causal=causal, dropout=dropout, scale=scale, **masking):
         return kernel(q, k, v, causal=True) if causal and q.shape[1] > 1 else kernel(q, k, v)
@@ -74,6 +76,14 @@ def _sdpa(
         enable_gqa=grouped,
     )
     return out.transpose(1, 2)
+
+
+def _choice_of_kernels() -> tuple[Any, ...]:
+    """What `sdpa_kernel` sets, and whether PyTorch must be deterministic."""
+    cuda = torch.backends.cuda
+    fused = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    order = torch._C._get_sdp_priority_order()
+    return fused, cuda.math_sdp_enabled(), order, torch.are_deterministic_algorithms_enabled()
 
 
 def _only_bias_trains(bias: Tensor | None, *qkv: Tensor) -> bool:

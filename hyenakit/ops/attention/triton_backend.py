@@ -8,6 +8,7 @@ from torch import Tensor
 from hyenakit.ops.attention import sdpa, tunings
 from hyenakit.ops.runtime import triton_support
 from hyenakit.ops.runtime.cards import ceil_div
+from hyenakit.ops.runtime.operators import operator
 from hyenakit.ops.runtime.packing.documents import document_bounds
 
 _MAX_LENGTH = 2**29  # Positions, and sums of three of them, are 32-bit.
@@ -62,7 +63,7 @@ def attention(
     return _forward(*tensors, causal, window, float(dropout), float(scale))[0]
 
 
-@torch.library.custom_op("hyenakit::attention", mutates_args=())
+@operator("attention")
 def _forward(
     q: Tensor,
     k: Tensor,
@@ -96,7 +97,7 @@ def _empty_outputs(
     return q.new_empty(batch, queries, heads, v.shape[3]), statistics
 
 
-@torch.library.custom_op("hyenakit::attention_backward", mutates_args=())
+@operator("attention_backward")
 def _backward(
     q: Tensor,
     k: Tensor,

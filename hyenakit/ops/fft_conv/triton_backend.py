@@ -12,6 +12,7 @@ from hyenakit.ops.runtime.convolution import per_channel
 from hyenakit.ops.runtime.operators import (
     backward_signals,
     empty_signal,
+    operator,
     pack,
     signal_grads,
     trained,
@@ -42,7 +43,7 @@ def fft_conv(
     segments: Tensor | None = None,
 ) -> Tensor:
     _, channels, length = u.shape
-    k = per_channel(k[:, : max(length, 1)], channels)
+    k = per_channel(k[:, : min(k.shape[1], max(length, 1))], channels)
     if k_future is not None:
         k_future = per_channel(k_future[:, : max(length - 1, 0)], channels)
     if dropout_mask is not None:
@@ -53,7 +54,7 @@ def fft_conv(
     return _forward(*tensors, with_unit_stride(dropout_mask), *packing, activation, keep_conv)[0]
 
 
-@torch.library.custom_op("hyenakit::fft_conv", mutates_args=())
+@operator("fft_conv")
 def _forward(
     u: Tensor,
     pre_gate: Tensor | None,
@@ -95,7 +96,7 @@ def _empty_outputs(u: Tensor, *args: Any) -> list[Tensor]:
     return pack([empty_signal(u), spectra, scales, empty_signal(u) if keep_conv else None])
 
 
-@torch.library.custom_op("hyenakit::fft_conv_backward", mutates_args=())
+@operator("fft_conv_backward")
 def _backward(
     u: Tensor,
     pre_gate: Tensor | None,

@@ -133,7 +133,7 @@ def fir_backward(
     BLOCKS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """`grad_weights` is (parts, channels, taps + 1): the taps' gradients, then the bias's."""
+    """`grad_weights` has a row for each part: the (channels, taps) gradient, then the bias's."""
     stretches, steps = _stretches(chunks, (batch, channels, length, slots), steps, ROWS)
     blocks, scale = _load_blocks(weights, stretches[1], taps, BLOCKS, io.u.data.dtype.element_ty)
     later, grad_blocks = (), (tl.zeros((CHUNK, CHUNK), tl.float32),)
@@ -155,9 +155,10 @@ def fir_backward(
             grad_bias += tl.sum(grads[0].to(tl.float32), 1)
         later, grad_blocks = _all_but_last(grads), sums
 
-    grad_weights += tl.program_id(0) * (taps + 1)
+    grad_weights += tl.program_id(0) // channels * channels * (taps + 1)
+    grad_taps = grad_weights + stretches[1] * taps
     for m in tl.static_range(BLOCKS):
         lags = tl.arange(0, CHUNK)
         grad_k = lag_sums(grad_blocks[m], lags) + lag_sums(grad_blocks[m + 1], lags - CHUNK)
-        tl.store(grad_weights + m * CHUNK + lags, grad_k, mask=lags + m * CHUNK < taps)
-    tl.store(grad_weights + taps, tl.sum(grad_bias))
+        tl.store(grad_taps + m * CHUNK + lags, grad_k, mask=lags + m * CHUNK < taps)
+    tl.store(grad_weights + channels * taps + stretches[1], tl.sum(grad_bias))

@@ -23,16 +23,16 @@ def forward(weights: Filter, chunks: Chunks | None, **io: Any) -> None:
 
 
 def backward(weights: Filter, chunks: Chunks | None, **io: Any) -> Tensor:
-    """Fill the gradients in `io`, and return those of the taps and bias: (channels, taps + 1)."""
+    """Fill the gradients in `io`, and return float32 parts of those of the taps and the bias."""
     if io["grad_post_gate"] is not None:  # The forward pass again, with grad_y for its gate.
         inputs = {"u": io["u"], "pre_gate": io["pre_gate"], "post_gate": io["grad_y"]}
         forward(weights, chunks, **inputs, y=io["grad_post_gate"])
     parts, arguments = _arguments(io["u"], weights, chunks, backward=True)
     channels, taps = weights.k.shape
-    grads = weights.k.new_empty(parts, channels, taps + 1, dtype=torch.float32)
+    grads = weights.k.new_empty(parts, channels * (taps + 1), dtype=torch.float32)
     arguments["grad_weights"] = grads
     launch(kernels.fir_backward, parts * channels, grads.device, signals(**io), **arguments)
-    return grads[0] if parts == 1 else grads.sum(0)
+    return grads
 
 
 def _arguments(
@@ -41,7 +41,7 @@ def _arguments(
     """How many programs share a channel, and the kernel's arguments."""
     (batch, channels, length), taps = u.shape, weights.k.shape[1]
     blocks = blocks_for(taps)
-    rows, tuning = tile_for(blocks, card(u.device), backward)
+    rows, tuning = tile_for(blocks, length, card(u.device), backward)
     whole = ceil_div(length, CHUNK.value)
     most_steps = steps_per_program(ceil_div(batch * whole, rows), channels, _FEWEST_STEPS, u.device)
     stretches = ceil_div(whole, most_steps)  # Of each sample.

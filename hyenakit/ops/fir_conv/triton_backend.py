@@ -12,6 +12,7 @@ from hyenakit.ops.runtime.convolution import per_channel
 from hyenakit.ops.runtime.operators import (
     backward_signals,
     empty_signal,
+    operator,
     signal_grads,
     unpack,
     with_unit_stride,
@@ -49,7 +50,7 @@ def fir_conv(
     return _forward(*tensors, *chunk_operands(segments, gap=blocks_for(k.shape[1])))
 
 
-@torch.library.custom_op("hyenakit::fir_conv", mutates_args=())
+@operator("fir_conv")
 def _forward(
     u: Tensor,
     pre_gate: Tensor | None,
@@ -76,7 +77,7 @@ def _empty_output(u: Tensor, *_: Any) -> Tensor:
     return empty_signal(u)
 
 
-@torch.library.custom_op("hyenakit::fir_conv_backward", mutates_args=())
+@operator("fir_conv_backward")
 def _backward(
     u: Tensor,
     pre_gate: Tensor | None,
@@ -90,20 +91,25 @@ def _backward(
     grad_y: Tensor,
     wanted: list[bool],
 ) -> list[Tensor]:
-    """The gradients that are `wanted` of the first three arguments, then [k, bias]'s."""
+    """The gradients that are `wanted` of the first three arguments, then k's and bias's in one."""
     from hyenakit.ops.device.documents import clear_padding
+    from hyenakit.ops.device.gemm.partial_sums import summed
     from hyenakit.ops.fir_conv import kernels, passes
 
     io = backward_signals(u, pre_gate, post_gate, grad_y, wanted)
     clear_padding(segments, io)
-    grad_weights = passes.backward(kernels.Filter(k, skip, bias), chunks_of(table, count), **io)
-    return [*signal_grads(io), grad_weights]
+    parts = passes.backward(kernels.Filter(k, skip, bias), chunks_of(table, count), **io)
+    return [*signal_grads(io), summed(parts, _grad_dtype(k, skip, bias))]
 
 
 @_backward.register_fake
 def _empty_grads(u: Tensor, pre_gate: Any, post_gate: Any, k: Tensor, *rest: Any) -> list[Tensor]:
     io = backward_signals(u, pre_gate, post_gate, *rest[-2:])
-    return [*signal_grads(io), k.new_empty(k.shape[0], k.shape[1] + 1, dtype=torch.float32)]
+    return [*signal_grads(io), k.new_empty(k.numel() + k.shape[0], dtype=_grad_dtype(k, *rest[:2]))]
+
+
+def _grad_dtype(k: Tensor, *others: Tensor | None) -> torch.dtype:
+    return k.dtype if all(x is None or x.dtype == k.dtype for x in others) else torch.float32
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -112,11 +118,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad
-    *grads, weights = _backward(*ctx.saved_tensors, grad_y, list(needs[:3]))
+    *grads, weights = _backward(*(saved := ctx.saved_tensors), grad_y, list(needs[:3]))
+    grad_k, grad_bias = weights.split([saved[3].numel(), saved[3].shape[0]])
+    grad_k = grad_k.view_as(saved[3])
     # A copy, or the `.grad`s of k and skip could share memory and accumulate into each other.
-    grad_skip = weights[:, 0].clone() if needs[4] else None
-    grad_bias = weights[:, -1] if needs[5] else None
-    return *unpack(grads, needs[:3]), weights[:, :-1], grad_skip, grad_bias, None, None, None
+    grad_skip = grad_k[:, 0].clone() if needs[4] else None
+    grad_bias = grad_bias if needs[5] else None
+    return *unpack(grads, needs[:3]), grad_k, grad_skip, grad_bias, None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

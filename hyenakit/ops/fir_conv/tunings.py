@@ -24,11 +24,22 @@ _SMALLER_CARDS = {
     2: (Tile(64, Tuning(4, 2)), Tile(32, Tuning(8, 2))),
     4: (Tile(32, Tuning(8, 2)), Tile(32, Tuning(8, 1))),
 }
+# Triton 3.6 and 3.7 fail an assertion if the backward loop loads ahead on such a card.
+_WITH_TENSOR_MEMORY = _SMALLER_CARDS | {
+    1: (Tile(64, Tuning(4, 2)), Tile(32, Tuning(4, 1))),
+    2: (Tile(64, Tuning(4, 2)), Tile(32, Tuning(8, 1))),
+}
+# Misaligned rows load one number at a time, each with an address that takes registers.
+_MISALIGNED = Tile(16, Tuning(4, 1))
 
 
 def blocks_for(taps: int) -> int:
     return 1 if taps <= CHUNK else 2 if taps <= 2 * CHUNK else 4
 
 
-def tile_for(blocks: int, card: Card, backward: bool) -> Tile:
-    return (_HOPPER if card.large_tiles else _SMALLER_CARDS)[blocks][backward]
+def tile_for(blocks: int, length: int, card: Card, backward: bool) -> Tile:
+    if length % 16 and blocks == 1:
+        return _MISALIGNED
+    if card.large_tiles:
+        return _HOPPER[blocks][backward]
+    return (_WITH_TENSOR_MEMORY if card.tensor_memory else _SMALLER_CARDS)[blocks][backward]

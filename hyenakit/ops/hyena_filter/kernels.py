@@ -26,6 +26,7 @@ class Network(NamedTuple):
     frequency: Tensor
     readout: Tensor  # (rows, width)
     decay: Tensor
+    gain: Tensor
     shift: float
     inputs: int
     width: int
@@ -69,23 +70,22 @@ def _weight_block(
 
 
 @triton.jit
-def _sines(
-    net: Network, lags: tl.tensor, length: int, INPUTS: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tuple:
-    """Each layer's input and then the last one's output; and what each takes the sine of."""
-    hidden = (_load(net.features, _block(lags, tl.arange(0, INPUTS), length, net.inputs)),)
-    frequency, sums = _unit_values(net.frequency, net, WIDTH), ()
-    for layer in tl.static_range(len(net.weights)):
-        weight = _load(net.weights[layer], _weight_block(net, layer, hidden[layer].shape[1], WIDTH))
-        sums += (_dot(hidden[layer], weight.T) + _unit_values(net.biases[layer], net, WIDTH),)
-        hidden += (cos_sin(frequency / TURN * sums[layer])[1],)
-    return hidden, sums
+def _features(net: Network, lags: tl.tensor, length: int, INPUTS: tl.constexpr) -> tl.tensor:
+    return _load(net.features, _block(lags, tl.arange(0, INPUTS), length, net.inputs))
+
+
+@triton.jit
+def _plane(net: Network, index: int, lags: tl.tensor, length: int, WIDTH: tl.constexpr) -> tl.tuple:
+    """The block of these lags in one (width, length) plane of `kept`."""
+    offsets, inside = _block(tl.arange(0, WIDTH), lags, net.width, length)
+    return offsets + tl.cast(length, tl.int64) * net.width * index, inside
 
 
 @triton.jit
 def _window(net: Network, rows: tl.tensor, lags: tl.tensor) -> tl.tensor:
     decay = tl.load(net.decay + rows, mask=rows < net.rows, other=0.0)
-    return tl.exp(-decay[:, None] * lags[None, :]) + net.shift
+    gain = tl.load(net.gain + rows, mask=rows < net.rows, other=0.0)
+    return gain[:, None] * (tl.exp(-decay[:, None] * lags[None, :]) + net.shift)
 
 
 @triton.jit
@@ -102,10 +102,18 @@ def filter_forward(
     INPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Write the taps `k`, and the network's output to `kept`: (width, length)."""
+    """Write the taps `k`; and to `kept`, each sine's argument and the last layer's output."""
     lags = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    hidden = _sines(net, lags, length, INPUTS, WIDTH)[0][len(net.weights)]
-    _store(kept, _block(tl.arange(0, WIDTH), lags, net.width, length), hidden.T)
+    hidden, frequency = (
+        _features(net, lags, length, INPUTS),
+        _unit_values(net.frequency, net, WIDTH),
+    )
+    for layer in tl.static_range(len(net.weights)):
+        weight = _load(net.weights[layer], _weight_block(net, layer, hidden.shape[1], WIDTH))
+        sums = _dot(hidden, weight.T) + _unit_values(net.biases[layer], net, WIDTH)
+        _store(kept, _plane(net, layer, lags, length, WIDTH), sums.T)
+        hidden = cos_sin(frequency / TURN * sums)[1]
+    _store(kept, _plane(net, len(net.weights), lags, length, WIDTH), hidden.T)
     for first in range(0, net.rows, BLOCK):
         rows = first + tl.arange(0, BLOCK)
         taps = _dot(_load(net.readout, _readout_block(net, rows, WIDTH)), hidden.T)
@@ -144,6 +152,7 @@ def readout_grad(
 def network_grad(
     net: Network,
     grad_k: tl.tensor,
+    kept: tl.tensor,
     grads: tl.tensor,
     length: int,
     size: int,
@@ -158,16 +167,22 @@ def network_grad(
         readout = _load(net.readout, _readout_block(net, rows, WIDTH))
         grad = _dot(_windowed_grad(net, grad_k, rows, lags, length).T, readout, grad)
 
-    hidden, sums = _sines(net, lags, length, INPUTS, WIDTH)
     frequency = _unit_values(net.frequency, net, WIDTH)
     grad_frequency = tl.zeros((WIDTH,), tl.float32)
     grads += tl.program_id(0).to(tl.int64) * size
+    sums = _load(kept, _plane(net, len(net.weights) - 1, lags, length, WIDTH)).T
+    slope = cos_sin(frequency / TURN * sums)[0]
     for layer in tl.static_range(len(net.weights) - 1, -1, -1):
-        grad *= cos_sin(frequency / TURN * sums[layer])[0]
-        grad_frequency += tl.sum(grad * sums[layer], 0)
+        grad *= slope
+        grad_frequency += tl.sum(grad * sums, 0)
         grad *= frequency
-        block = _weight_block(net, layer, hidden[layer].shape[1], WIDTH)
-        _store(grads, block, _dot(grad.T, hidden[layer]))
+        if layer > 0:
+            sums = _load(kept, _plane(net, layer - 1, lags, length, WIDTH)).T
+            slope, hidden = cos_sin(frequency / TURN * sums)
+        else:
+            hidden = _features(net, lags, length, INPUTS)
+        block = _weight_block(net, layer, hidden.shape[1], WIDTH)
+        _store(grads, block, _dot(grad.T, hidden))
         grads += net.width * (net.inputs if layer == 0 else net.width)
         tl.store(grads + units, tl.sum(grad, 0), mask=units < net.width)
         grads += net.width

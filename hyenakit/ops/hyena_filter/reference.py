@@ -14,6 +14,7 @@ def hyena_filter(
     frequency: Tensor,
     readout: Tensor,
     decay: Tensor,
+    gain: Tensor,
     shift: float,
 ) -> Tensor:
     hidden = features
@@ -21,4 +22,4 @@ def hyena_filter(
         hidden = torch.sin(frequency * F.linear(hidden, weight, bias))
     lags = torch.arange(features.shape[0], device=decay.device, dtype=decay.dtype)
     window = torch.exp(-decay[:, None] * lags)
-    return (window + shift if shift else window) * (readout @ hidden.T)
+    return (window + shift if shift else window) * ((gain[:, None] * readout) @ hidden.T)

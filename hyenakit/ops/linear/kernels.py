@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from hyenakit.ops.device.gemm.operands import Matrix
-from hyenakit.ops.device.gemm.tiles import accumulate, corner, load, store
+from hyenakit.ops.device.gemm.tiles import accumulate, corner, load, one_of, store
 
 _ONES = tl.constexpr(16)  # The narrowest operand of a product.
 
@@ -28,6 +28,8 @@ def _share(first: int, end: int, index: int, shares: int) -> tl.tuple:
 @triton.jit(do_not_specialize=["rows", "splits"])
 def parameter_grads(
     grad_y: Matrix,
+    second: Matrix | None,
+    third: Matrix | None,
     x: Matrix,
     grad_weight: tl.tensor,
     grad_bias: tl.tensor,
@@ -42,10 +44,16 @@ def parameter_grads(
     X_TRANSPOSED: tl.constexpr,
     WEIGHT_TRANSPOSED: tl.constexpr,
 ) -> None:
-    """`grad_weight` has a part for each split, and `grad_bias` for each split and tile column."""
+    """`grad_weight` has a part for each split, and `grad_bias` for each split and tile column.
+
+    With a `second` and a `third`, grad_y is the three side by side, each of `features` columns.
+    """
+    STREAMS: tl.constexpr = 1 if second is None else 3
     turns = tl.cdiv(width, BN)
     tiles = tl.cdiv(features, BM) * turns
-    split, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    part, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    split, stream = part // STREAMS, part % STREAMS
+    grad_y = one_of(stream, grad_y, second, third)
     m, n = corner(tile, features, width, BM, BN)
     first, end = _share(0, tl.cdiv(rows, BK), split, splits)
     turn, turn_end = _share(first, end, n // BN, turns)
@@ -59,11 +67,11 @@ def parameter_grads(
         sums = tl.dot(left, tl.full((BK, _ONES), 1, left.dtype), sums)
     total = accumulate(total, grad_y, x, m, n, turn_end, end, BK, FLIPPED, X_TRANSPOSED)
 
-    grad_weight += split.to(tl.int64) * features * width
+    grad_weight += part.to(tl.int64) * features * width
     if WEIGHT_TRANSPOSED:
         store(Matrix(grad_weight, width, features, features), n, m, total.T)
     else:
         store(Matrix(grad_weight, features, width, width), m, n, total)
-    grad_bias += (split * turns + n // BN) * features
+    grad_bias += ((split * turns + n // BN) * STREAMS + stream) * features
     columns = m + tl.arange(0, BM)
     tl.store(grad_bias + columns, tl.sum(sums, 1) / _ONES, mask=columns < features)

@@ -1,5 +1,7 @@
 """The launches of `linear`, and their tunings."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -18,15 +20,17 @@ _FEWEST_STEPS = 8
 _STEPS_PER_PART = 16  # Writing a float32 tile and reading it back takes about as long.
 
 
-def parameter_grads(grad_y: Tensor, x: Tensor, grad_weight: Tensor, grad_bias: Tensor) -> None:
-    """Fill both gradients, which are dense."""
-    (rows, features), width = grad_y.shape, x.shape[1]
+def parameter_grads(
+    streams: Sequence[Tensor], x: Tensor, grad_weight: Tensor, grad_bias: Tensor
+) -> None:
+    """Fill both gradients, which are dense. The output's is one stream, or on Hopper three."""
+    (rows, features), width, transposed = streams[0].shape, x.shape[1], column_major(streams[0])
     if rows == 0:
         grad_weight.zero_()
         grad_bias.zero_()
         return
     tiling = _HOPPER if card(x.device).large_tiles else _SMALLER_CARDS
-    tiles = tiling.tiles(features, width)
+    tiles = len(streams) * tiling.tiles(features, width)
     splits = _splits(tiles, ceil_div(rows, tiling.depth), tiling.wave(x.device))
     weight_parts = grad_weight if splits == 1 else _parts(splits, grad_weight)
     bias_parts = _parts(splits * ceil_div(width, tiling.columns), grad_bias)
@@ -34,10 +38,11 @@ def parameter_grads(grad_y: Tensor, x: Tensor, grad_weight: Tensor, grad_bias: T
         kernels.parameter_grads,
         splits * tiles,
         x.device,
-        operand(grad_y, tiling.depth, tiling.rows, transposed=column_major(grad_y)),
+        *(operand(grad, tiling.depth, tiling.rows, transposed=transposed) for grad in streams),
+        *[None] * (3 - len(streams)),
         operand(x, tiling.depth, tiling.columns, transposed=column_major(x)),
         *(weight_parts, bias_parts, rows, features, width, splits),
-        GRAD_TRANSPOSED=column_major(grad_y),
+        GRAD_TRANSPOSED=transposed,
         X_TRANSPOSED=column_major(x),
         WEIGHT_TRANSPOSED=column_major(grad_weight),
         **tiling.options(),

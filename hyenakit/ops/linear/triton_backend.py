@@ -5,14 +5,13 @@ One kernel gives the gradients of the weight and the bias. The plain products ar
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hyenakit.ops.device.gemm.operands import column_major
 from hyenakit.ops.device.gemm.tiling import tuned_for
 from hyenakit.ops.runtime import triton_support
-from hyenakit.ops.runtime.operators import trained
+from hyenakit.ops.runtime.operators import operator, trained
 from hyenakit.ops.runtime.rows import count_rows
 
 # The kernel saves one pass over the output's gradient. That pays for its launches only with many
@@ -38,7 +37,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y.view(*x.shape[:-1], weight.shape[0])
 
 
-@torch.library.custom_op("hyenakit::linear", mutates_args=())
+@operator("linear")
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
@@ -48,13 +47,13 @@ def _empty_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0])
 
 
-@torch.library.custom_op("hyenakit::linear_parameter_grads", mutates_args=())
+@operator("linear_parameter_grads")
 def _parameter_grads(grad_y: Tensor, x: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
     """The gradients of the weight, column-major if `transposed`, and of the bias."""
     from hyenakit.ops.linear import passes
 
     grads = _empty_grads(grad_y, x, transposed)
-    passes.parameter_grads(grad_y, x, *grads)
+    passes.parameter_grads([grad_y], x, *grads)
     return grads
 
 

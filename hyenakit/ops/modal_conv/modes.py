@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hyenakit.ops.device.arithmetic import TURN, cos_sin
+from hyenakit.ops.device.signals import Signals, gated, load
 from hyenakit.ops.device.toeplitz import CHUNK
 from hyenakit.ops.modal_conv.reference import UNDERFLOW
 
@@ -161,3 +162,35 @@ def tabulate(
     levels = tl.arange(0, LEVELS)[None, :]
     decays = _powers(poles, tl.full((1, LEVELS), CHUNK, tl.int32) << levels, COMPLEX)
     store_pairs(tables.decays + (channel * LEVELS + levels) * STATE, True, STATE, decays)
+
+
+@triton.jit(do_not_specialize=["end_stride", "rest_stride", "batch", "channels", "reals"])
+def absorb_rest(
+    io: Signals,
+    state: tl.tensor,
+    moved: tl.tensor,
+    log_poles: tl.tensor,
+    ends: tl.tensor,
+    rests: tl.tensor,
+    end_stride: int,
+    rest_stride: int,
+    batch: int,
+    channels: int,
+    reals: int,
+    SAMPLES: tl.constexpr,
+    STATE: tl.constexpr,
+    COMPLEX: tl.constexpr,
+) -> None:
+    """moved = p**rest * state + sum of p**lag * x[end - 1 - lag], over the lags below rest."""
+    channel, first = tl.program_id(0) % channels, tl.program_id(0) // channels * SAMPLES
+    poles = load_pairs(log_poles + channel * reals, True, reals, STATE)
+    lags = tl.arange(0, CHUNK)[None, :]
+    powers = _powers(poles, lags, COMPLEX)
+    for sample in range(first, tl.minimum(first + SAMPLES, batch)):
+        index = tl.cast(sample, tl.int64)
+        end, rest = tl.load(ends + index * end_stride), tl.load(rests + index * rest_stride)
+        place = sample, channel, end - 1 - lags, lags < rest
+        added = summed(scaled(powers, gated(load(io.u, place).to(tl.float32), io.pre_gate, place)))
+        row = (index * channels + channel) * reals
+        old, decay = load_pairs(state + row, True, reals, STATE), _powers(poles, rest, COMPLEX)
+        store_pairs(moved + row, True, reals, times_plus(decay, old, added, COMPLEX))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hyenakit.ops.device.gemm.partial_sums import summed
 from hyenakit.ops.device.signals import signals
 from hyenakit.ops.device.toeplitz import CHUNK
 from hyenakit.ops.modal_conv import kernels, modes
@@ -54,7 +55,7 @@ def backward(
     launch(
         kernels.modal_backward, parts * u.shape[1], u.device, signals(**io), ends, kept, **arguments
     )
-    return grads[0] if parts == 1 else grads.sum(0)
+    return summed(grads)
 
 
 def _arguments(

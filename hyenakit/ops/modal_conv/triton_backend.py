@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyenakit.ops.modal_conv import reference
+from hyenakit.ops.modal_conv.remainder import over_the_rest
 from hyenakit.ops.modal_conv.tunings import MAX_STATE, kept_size
 from hyenakit.ops.runtime import triton_support
 from hyenakit.ops.runtime.cards import card
-from hyenakit.ops.runtime.convolution import CHUNK, gated, per_channel
+from hyenakit.ops.runtime.convolution import CHUNK, per_channel
 from hyenakit.ops.runtime.operators import (
     backward_signals,
     empty_signal,
+    operator,
     pack,
     signal_grads,
     trained,
@@ -20,7 +21,7 @@ from hyenakit.ops.runtime.operators import (
     with_unit_stride,
 )
 from hyenakit.ops.runtime.packing.windows import chunk_operands, chunks_of
-from hyenakit.ops.runtime.precision import as_reals
+from hyenakit.ops.runtime.precision import as_complex, as_reals
 
 _SHARED_MEMORY_FOR_MAX_STATE = 128 * 1024
 
@@ -55,44 +56,24 @@ def modal_conv(
     segments, table, count = chunk_operands(segments)
     y, last, *_ = _forward(*tensors, segments, table, count, residues.is_complex(), training)
     if residues.is_complex():
-        last = torch.view_as_complex(last.unflatten(-1, (-1, 2)))
+        last = as_complex(last)
     if length == 0:
         return y, last if state is None else state
     if table is not None:
         window, start, end = table[:, :1].unbind(-1)
         rest = end - window.maximum(start)
-    elif length % CHUNK:
+    elif torch.compiler.is_compiling() or length % CHUNK:  # One graph serves every length.
         end, rest = (u.new_full((1, 1), n, dtype=torch.int64) for n in (length, length % CHUNK))
     else:
         return y, last
-    return y, _over_the_rest(last, u, pre_gate, reference.Poles(log_poles, residues), end, rest)
-
-
-def _over_the_rest(
-    state: Tensor,
-    u: Tensor,
-    pre_gate: Tensor | None,
-    poles: reference.Poles,
-    end: Tensor,
-    rest: Tensor,
-) -> Tensor:
-    """Move the kernel's state over the `rest` positions before `end`; both are (batch or 1, 1).
-
-    Every tensor here has a whole chunk's size, so one compiled graph serves any remainder.
-    """
-    lags = torch.arange(CHUNK - 1, -1, -1, device=u.device)
-    positions = (end - 1 - lags).clamp(min=0)[:, None].expand(*u.shape[:2], CHUNK)
-    inside = (lags < rest)[:, None]
-    x = u.gather(2, positions).where(inside, 0)
-    gate = None if pre_gate is None else pre_gate.gather(2, positions).where(inside, 0)
-    return state * poles.power(rest[..., None]) + reference.absorb(gated(x, gate), poles.powers())
+    return y, over_the_rest(last, tensors[0], tensors[1], log_poles, end, rest)
 
 
 def _as_reals(x: Tensor | None) -> Tensor | None:
     return None if x is None else as_reals(x.resolve_conj()).contiguous()
 
 
-@torch.library.custom_op("hyenakit::modal_conv", mutates_args=())
+@operator("modal_conv")
 def _forward(
     u: Tensor,
     pre_gate: Tensor | None,
@@ -134,7 +115,7 @@ def _empty_outputs(u: Tensor, *args: Any) -> list[Tensor]:
     return outputs
 
 
-@torch.library.custom_op("hyenakit::modal_conv_backward", mutates_args=())
+@operator("modal_conv_backward")
 def _backward(
     u: Tensor,
     pre_gate: Tensor | None,

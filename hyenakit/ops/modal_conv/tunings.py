@@ -38,6 +38,10 @@ def kept_size(batch: int, length: int, reals: int, packed: bool) -> int:
     return torch.sym_min(alone.steps, together.steps) * STRETCHES * alone.state
 
 
+def padded_state(reals: int) -> int:
+    return MAX_STATE // 2 if reals <= MAX_STATE // 2 else MAX_STATE
+
+
 def _tiling(batch: int, length: int, reals: int, samples: int) -> Tiling:
-    state = MAX_STATE // 2 if reals <= MAX_STATE // 2 else MAX_STATE
+    state = padded_state(reals)
     return Tiling(samples, ceil_div(batch, samples), ceil_div(length, _TILE // samples), state)

@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyenakit.ops.device.gemm.operands import empty_aligned, operand
+from hyenakit.ops.device.gemm.operands import aligned, empty_aligned, operand
 from hyenakit.ops.device.gemm.tiling import Tiling
 from hyenakit.ops.runtime import triton_support
 from hyenakit.ops.runtime.cards import card
 from hyenakit.ops.runtime.launch import launch
+from hyenakit.ops.runtime.operators import operator
 
 _HOPPER = Tiling(128, 256, 64, warps=8, stages=3)
 _SMALLER_CARDS = Tiling(128, 128, 32, warps=8, stages=3)
+_WIDEST_FUSED = 1536  # Past this, adding up three products costs less than leaving cuBLAS.
 
 
 def refuses(x: Tensor, *_: Any) -> str | None:
@@ -36,6 +38,9 @@ class _Projection(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
+        if len(grads) == 3 and all(ctx.needs_input_grad[:2]) and _fuses_backward(x):
+            grad_x, grad_weight, grad_bias = _backward(x, weight, list(grads))
+            return grad_x, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, None
         grad_x = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
             weights = weight.chunk(len(grads))
@@ -49,7 +54,7 @@ class _Projection(torch.autograd.Function):
         return grad_x, grad_weight, grad_bias, None
 
 
-@torch.library.custom_op("hyenakit::biased_product", mutates_args=())
+@operator("biased_product")
 def _biased_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     from hyenakit.ops.projection.kernels import biased_product
 
@@ -75,3 +80,34 @@ def _biased_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 @_biased_product.register_fake
 def _empty_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return x.new_empty(weight.shape[0], x.shape[0])
+
+
+def _fuses_backward(x: Tensor) -> bool:
+    return card(x.device).large_tiles and x.shape[1] <= _WIDEST_FUSED and x.numel() > 0
+
+
+@operator("projection_backward")
+def _backward(x: Tensor, weight: Tensor, grads: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of x, the weight and any bias, from those of three streams."""
+    from hyenakit.ops.linear.passes import parameter_grads
+    from hyenakit.ops.projection.kernels import input_grad
+
+    (tokens, width), tiling, grads = x.shape, _HOPPER, [aligned(grad) for grad in grads]
+    grad_x, others = empty_aligned(x, tokens, width), _empty_grads(x, weight, grads)[1:]
+    launch(
+        input_grad,
+        min(tiling.wave(x.device), tiling.tiles(tokens, width)),
+        x.device,
+        *(operand(grad, tiling.depth, tiling.rows) for grad in grads),
+        operand(weight, 1, tiling.depth, tiling.columns, parts=3),
+        operand(grad_x, tiling.rows, tiling.columns),
+        *(len(grads[0]), tokens, width),
+        **tiling.options(),
+    )
+    parameter_grads([grad.T for grad in grads], x, *others)
+    return grad_x.contiguous(), *others
+
+
+@_backward.register_fake
+def _empty_grads(x: Tensor, weight: Tensor, grads: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(weight.shape), x.new_empty(weight.shape[0])

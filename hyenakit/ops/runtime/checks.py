@@ -33,7 +33,12 @@ def check_tensor(
     ):
         shape = ", ".join(axis if n is None else f"{axis}={n}" for axis, n in sizes.items())
         raise ValueError(f"{name} must have shape ({shape}), got {tuple(x.shape)}")
-    if like is not None and x.device != like.device:
+    if like is not None:
+        check_device(name, x, like)
+
+
+def check_device(name: str, x: Tensor | None, like: Tensor) -> None:
+    if x is not None and x.device != like.device:
         raise ValueError(f"{name} must be on {like.device} like the input, got {x.device}")
 
 

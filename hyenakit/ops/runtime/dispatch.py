@@ -1,17 +1,20 @@
 """How a call to an op finds the backend that runs it."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hyenakit.ops.runtime import planning, usage
+from hyenakit.ops.runtime.expressions import NoPlan
+from hyenakit.ops.runtime.launch import this_thread
 from hyenakit.ops.runtime.precision import autocast_disabled
 
 AUTO = "auto"
+ON_KERNELS = ("triton", "cublas")  # The built-in backends that launch our kernels.
 
 BackendChoice = str | Mapping[str, str]
 """What a layer or config takes: one name for every op that has it, or a name per op."""
@@ -19,7 +22,6 @@ BackendChoice = str | Mapping[str, str]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 OPS: dict[str, "Op"] = {}
-_recordings: list[dict[str, set[str]]] = []
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,10 @@ class Op:
     """
 
     def __init__(
-        self, public: Callable[..., Any], prepare: Callable[..., Arguments], **backends: Backend
+        self,
+        public: Callable[..., Any],
+        prepare: Callable[..., Arguments] = lambda *args, **kwargs: (args, kwargs),
+        **backends: Backend,
     ) -> None:
         self.name = public.__name__
         self.public = public
@@ -67,6 +72,9 @@ class Op:
         OPS[self.name] = self
 
     def __call__(self, backend: str, *args: Any, **kwargs: Any) -> Any:
+        return planning.call(self._run, *args, backend=backend, **kwargs)
+
+    def _run(self, *args: Any, backend: str, **kwargs: Any) -> Any:
         args, kwargs = self._validated(args, kwargs)
         chosen = self._choose(backend, args, kwargs)
         if chosen is None:
@@ -75,7 +83,8 @@ class Op:
                 f"backend {backend!r} cannot run this call on {_describe(args[0])}. "
                 f"{Explanation(self.name, verdicts, None)}"
             )
-        record(self.name, chosen)
+        if not torch.compiler.is_compiling():
+            self._announce(backend, chosen)
         with autocast_disabled(args[0].device):
             return self.backends[chosen].run(*args, **kwargs)
 
@@ -92,6 +101,19 @@ class Op:
         if not isinstance(backend, str) or (backend != AUTO and backend not in self.backends):
             names = ", ".join([AUTO, *self.backends])
             raise ValueError(f"{self.name} has no backend {backend!r}; choose from {names}")
+
+    def _announce(self, asked: str, chosen: str) -> None:
+        """Tell any trace which backend is about to run, or else those who record backends.
+
+        A plan has no second derivative and cannot see the settings of foreign code. So it takes
+        our kernels, and after them whatever "auto" falls back on.
+        """
+        if (trace := this_thread.trace) is None:
+            return usage.report([(self.name, chosen)])
+        fallback = asked == AUTO and trace.has_launched
+        if not (fallback or (chosen in ON_KERNELS and chosen in self.built_in)):
+            raise NoPlan
+        trace.backends.append((self.name, chosen))
 
     def _validated(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         args, kwargs = self.prepare(*args, **kwargs)
@@ -168,19 +190,3 @@ def bind(choice: BackendChoice) -> dict[str, str]:
     if not isinstance(choice, str) or choice not in names:
         raise ValueError(f"unknown backend {choice!r}; choose from {', '.join(names)}")
     return {op.name: choice if choice in op.backends else AUTO for op in OPS.values()}
-
-
-def record(op: str, backend: str) -> None:
-    if not torch.compiler.is_compiling():
-        for recording in _recordings:
-            recording.setdefault(op, set()).add(backend)
-
-
-@contextmanager
-def record_backends() -> Iterator[dict[str, set[str]]]:
-    """Collect the backends that each op runs on inside the block, compiled code aside."""
-    _recordings.append({})
-    try:
-        yield _recordings[-1]
-    finally:
-        _recordings.pop()

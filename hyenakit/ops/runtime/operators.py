@@ -1,12 +1,27 @@
 """What the PyTorch operators around the kernels share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hyenakit.ops.runtime import planning
+from hyenakit.ops.runtime.tracing import BODIES
+
 _SIGNAL_GRADS = ("grad_u", "grad_pre_gate", "grad_post_gate")
+
+
+def operator(name: str, overwrites: Sequence[str] = ()) -> Callable[..., torch.library.CustomOpDef]:
+    """Register a function as `torch.ops.hyenakit.<name>`, which compiled graphs call by a plan."""
+
+    def register(body: Callable[..., Any]) -> torch.library.CustomOpDef:
+        BODIES[name] = body
+        planned = wraps(body)(lambda *args: planning.call(body, *args))
+        return torch.library.custom_op(f"hyenakit::{name}", planned, mutates_args=overwrites)
+
+    return register
 
 
 def trained(*tensors: Tensor | None) -> bool:

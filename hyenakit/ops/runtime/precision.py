@@ -30,5 +30,10 @@ def as_reals(x: Tensor) -> Tensor:
     return torch.view_as_real(x).flatten(-2) if x.is_complex() else x
 
 
+def as_complex(x: Tensor) -> Tensor:
+    """Undo `as_reals`."""
+    return torch.view_as_complex(x.unflatten(-1, (-1, 2)))
+
+
 def autocast_disabled(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if _autocasting(device) else nullcontext()

@@ -43,12 +43,13 @@ def transformed() -> str | None:
     return None
 
 
-def refusal(x: Tensor) -> str | None:
-    """Why no Triton kernel can take `x`, or None."""
+def refusal(x: Tensor, dtype: torch.dtype | None = None) -> str | None:
+    """Why no Triton kernel can take `x`, in its own dtype or the one given; or None."""
+    dtype = dtype or x.dtype
     if reason := unavailable(x.device) or transformed():
         return reason
-    if x.dtype not in HALF_DTYPES:
+    if dtype not in HALF_DTYPES:
         return "needs bfloat16 or float16 input"
-    if INTERPRETING and x.dtype != torch.float16:
+    if INTERPRETING and dtype != torch.float16:
         return "Triton's interpreter is right only in float16"
     return None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hyenakit.ops.device.gemm.operands import ALIGNMENT, operand
-from hyenakit.ops.device.gemm.partial_sums import sum_parts
+from hyenakit.ops.device.gemm.partial_sums import summed
 from hyenakit.ops.runtime.cards import ceil_div
 from hyenakit.ops.runtime.launch import launch
 from hyenakit.ops.swiglu import backward_kernels, forward_kernels, tunings
@@ -26,7 +26,7 @@ def fused_forward(x: Tensor, w12: Tensor, b12: Tensor | None, projections: Tenso
         min(tiling.wave(x.device), tiling.tiles(rows, units)),
         x.device,
         operand(x, tiling.rows, tiling.depth),
-        operand(w12, 2, tiling.columns, tiling.depth),
+        operand(w12, 2, tiling.columns, tiling.depth, parts=2),
         None if b12 is None else b12.contiguous(),
         *(None if y is None else operand(y, tiling.rows, tiling.columns) for y in (*saved, hidden)),
         *(rows, width, units),
@@ -56,10 +56,7 @@ def backward(
     """The projections' gradient, the hidden values and, if `biased`, both biases' gradients."""
     run = _fused_backward if fuse and len(grad_y) else _pointwise_backward
     io = run(grad_y, w3, projections.contiguous(), biased)
-    if io.sums is None:
-        return io.grad_projections, io.hidden, None
-    grad_biases = grad_y.new_empty(io.sums.shape[1])
-    sum_parts(io.sums, grad_biases)
+    grad_biases = None if io.sums is None else summed(io.sums, grad_y.dtype)
     return io.grad_projections, io.hidden, grad_biases
 
 

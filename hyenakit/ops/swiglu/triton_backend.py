@@ -7,14 +7,13 @@ value, side by side in one tensor of `projections`.
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hyenakit.ops.device.gemm.operands import ALIGNMENT, aligned
 from hyenakit.ops.device.gemm.tiling import tuned_for
 from hyenakit.ops.runtime import triton_support
-from hyenakit.ops.runtime.operators import pack, trained, unpack
+from hyenakit.ops.runtime.operators import operator, pack, trained, unpack
 from hyenakit.ops.runtime.rows import count_rows
 
 # With fewer hidden values than this, launches take longer than the passes that they save.
@@ -66,7 +65,7 @@ def _run(
     return y.view(*x.shape[:-1], w3.shape[0])
 
 
-@torch.library.custom_op("hyenakit::swiglu", mutates_args=())
+@operator("swiglu")
 def _forward(
     x: Tensor,
     w12: Tensor,
@@ -98,7 +97,7 @@ def _empty_projections(x: Tensor, w12: Tensor, save: bool) -> Tensor:
     return x.new_empty(x.shape[0] if save else 0, w12.shape[0])
 
 
-@torch.library.custom_op("hyenakit::swiglu_backward", mutates_args=())
+@operator("swiglu_backward")
 def _backward(
     x: Tensor,
     w12: Tensor,

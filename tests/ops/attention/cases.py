@@ -8,7 +8,7 @@ import torch
 from hyenakit import ops
 from hyenakit.ops.attention.blocks import BLOCK
 from hyenakit.ops.runtime import triton_support
-from hyenakit.ops.runtime.dispatch import record_backends
+from hyenakit.ops.runtime.usage import record_backends
 from tests.ops.attention.oracle import exact
 from tests.support import DEVICE, TOLERANCE, relative_error
 

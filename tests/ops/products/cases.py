@@ -11,7 +11,7 @@ import torch
 
 from hyenakit import ops
 from hyenakit.ops.runtime import triton_support
-from hyenakit.ops.runtime.dispatch import record_backends
+from hyenakit.ops.runtime.usage import record_backends
 from tests.support import DEVICE, TOLERANCE, relative_error
 
 GPU = DEVICE == "cuda"

@@ -52,7 +52,7 @@ def test_a_second_derivative_is_refused(case):
     inputs = make(case)
     y = run(case, inputs)
     grads = gradients(y, inputs, torch.ones_like(y), create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
+    with pytest.raises(RuntimeError, match="no second derivative"):
         sum(grad.sum() for grad in grads.values()).backward()
 
 

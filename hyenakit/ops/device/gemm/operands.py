@@ -36,11 +36,11 @@ def column_major(matrix: Tensor) -> bool:
     return matrix.stride(0) == 1 and matrix.stride(1) > 1
 
 
-def operand(matrix: Tensor, *tile: int, transposed: bool = False) -> Any:
+def operand(matrix: Tensor, *tile: int, transposed: bool = False, parts: int = 1) -> Any:
     """`matrix` or its transpose, for a kernel that loads or stores `tile` (rows, columns) at once.
 
     A matrix that is not `aligned` is copied, so one that the kernel stores to must be.
-    A tile of (parts, rows, columns) spans the same place in equal parts of the matrix's rows.
+    With the matrix's rows in equal `parts`, a tile is (how many of those, rows, columns).
     Triton can emulate descriptors on older cards, but then loads 2 bytes at a time, and none ahead.
     """
     from triton.tools.tensor_descriptor import TensorDescriptor
@@ -51,7 +51,7 @@ def operand(matrix: Tensor, *tile: int, transposed: bool = False) -> Any:
     if not card(matrix.device).large_tiles:
         return Matrix(matrix, len(matrix), matrix.shape[1], matrix.stride(0))
     (rows, columns), stride = matrix.shape, matrix.stride(0)
-    if len(tile) == 2:
+    if parts == 1:
         return TensorDescriptor(matrix, [rows, columns], [stride, 1], list(tile))
-    parts, rows = tile[0], rows // tile[0]
+    rows //= parts
     return TensorDescriptor(matrix, [parts, rows, columns], [rows * stride, stride, 1], list(tile))

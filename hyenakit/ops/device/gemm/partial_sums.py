@@ -4,6 +4,7 @@ out[i] = sum over p of parts[p, i], rounded once. A program takes COLUMNS of `ou
 parts a step. The parts come from L2, so little more than the launch bounds it.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,12 +16,20 @@ from hyenakit.ops.runtime.launch import launch
 
 # Parts and columns of a tile: for a few parts of a matrix, and for many parts of a vector.
 _MATRIX, _VECTOR = (8, 512), (128, 32)
+_LONGEST_VECTOR = 2**15
+
+
+def summed(parts: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`parts.sum(0)` in `dtype`, for a third of the host's time."""
+    out = parts.new_empty(parts.shape[1:], dtype=dtype)
+    sum_parts(parts.flatten(1), out)
+    return out
 
 
 def sum_parts(parts: Tensor, out: Tensor) -> None:
     """Fill a dense `out`, in memory order, with the sum of the contiguous (parts, out.numel())."""
     count, size = parts.shape
-    depth, columns = _VECTOR if out.ndim == 1 else _MATRIX
+    depth, columns = _VECTOR if size <= _LONGEST_VECTOR else _MATRIX
     programs = ceil_div(size, columns)
     launch(_sum_parts, programs, out.device, parts, out, count, size, PARTS=depth, COLUMNS=columns)
 

@@ -74,6 +74,17 @@ def store(matrix: Matrix, row: int, column: int, tile: tl.tensor) -> None:
 
 
 @triton.jit
+def one_of(index: int, first: Matrix, second: Matrix | None, third: Matrix | None) -> Matrix:
+    """Descriptors cannot come in a tuple, so a kernel takes one or three by name."""
+    if second is not None:
+        if index == 1:
+            first = second
+        if index == 2:
+            first = third
+    return first
+
+
+@triton.jit
 def accumulate(
     total: tl.tensor,
     a: Matrix,

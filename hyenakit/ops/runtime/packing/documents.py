@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hyenakit.ops.runtime.checks import PADDING
+from hyenakit.ops.runtime.operators import operator
 
 
 class Span(NamedTuple):
@@ -20,7 +21,7 @@ def running_count(x: Tensor) -> Tensor:
     return x.flatten().cumsum(0, dtype=torch.int64).view(x.shape)
 
 
-@torch.library.custom_op("hyenakit::document_bounds", mutates_args=())
+@operator("document_bounds")
 def document_bounds(segments: Tensor) -> tuple[Tensor, Tensor]:
     """Where each position's document starts and ends. Padding ends at 0, so it is empty."""
     segments = segments.long().contiguous()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hyenakit.ops.runtime.convolution import CHUNK
+from hyenakit.ops.runtime.operators import operator
 from hyenakit.ops.runtime.packing.documents import document_bounds, running_count
 
 ALIGNMENT = 16
@@ -52,7 +53,7 @@ def slots(chunks: Chunks | None) -> int:
     return 0 if chunks is None else chunks.table.shape[1]
 
 
-@torch.library.custom_op("hyenakit::document_chunks", mutates_args=())
+@operator("document_chunks")
 def _chunks(segments: Tensor, gap: int) -> tuple[Tensor, Tensor]:
     starts, ends = document_bounds(segments)
     positions = torch.arange(segments.shape[1], dtype=torch.int32, device=segments.device)
@@ -83,7 +84,7 @@ def document_operands(
     return segments, *_by_size(segments, smallest, sizes)
 
 
-@torch.library.custom_op("hyenakit::documents_by_size", mutates_args=())
+@operator("documents_by_size")
 def _by_size(segments: Tensor, smallest: int, sizes: int) -> tuple[Tensor, Tensor]:
     starts, ends = document_bounds(segments)
     batch, length, device = *segments.shape, segments.device

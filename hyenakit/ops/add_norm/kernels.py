@@ -1,0 +1,88 @@
+"""The kernels of `add_norm`. A tile is ROWS whole rows, padded to WIDTH.
+
+    summed = x + branch        unit = summed / rms(summed)        normed = unit * weight
+    grad_x = grad_summed + (g - unit * mean(g * unit)) / rms,  where g = grad_normed * weight
+
+Memory bounds both. Each tensor crosses the bus once, in the dtype that its reader needs, so the
+branch's gradient is grad_x written a second time.
+"""
+
+import triton
+import triton.language as tl
+
+from hyenakit.ops.device.gemm.operands import Matrix
+from hyenakit.ops.device.gemm.tiles import load, store
+
+
+@triton.jit
+def _rows(x: tl.tensor, tile: tl.tuple, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    top, rows, width = tile
+    return load(Matrix(x, rows, width, width), top, 0, ROWS, WIDTH).to(tl.float32)
+
+
+@triton.jit
+def _store_rows(x: tl.tensor, tile: tl.tuple, values: tl.tensor) -> None:
+    top, rows, width = tile
+    store(Matrix(x, rows, width, width), top, 0, values)
+
+
+@triton.jit
+def _inverse_rms(values: tl.tensor, width: int, eps: float) -> tl.tensor:
+    return tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_forward(
+    x: tl.tensor,
+    branch: tl.tensor | None,
+    weight: tl.tensor,
+    summed: tl.tensor | None,
+    normed: tl.tensor,
+    rows: int,
+    width: int,
+    eps: float,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    tile = tl.program_id(0) * ROWS, rows, width
+    values = _rows(x, tile, ROWS, WIDTH)
+    if branch is not None:
+        values = (values + _rows(branch, tile, ROWS, WIDTH)).to(x.dtype.element_ty).to(tl.float32)
+        _store_rows(summed, tile, values)
+    gain = _rows(weight, (0, 1, width), 1, WIDTH)
+    _store_rows(normed, tile, values * _inverse_rms(values, width, eps) * gain)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_backward(
+    summed: tl.tensor,
+    weight: tl.tensor,
+    grad_summed: tl.tensor | None,
+    grad_normed: tl.tensor,
+    grad_x: tl.tensor,
+    grad_branch: tl.tensor | None,
+    grad_weights: tl.tensor,
+    rows: int,
+    width: int,
+    eps: float,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """`grad_weights` is (programs, width): each program's share of the weight's gradient."""
+    gain, total = _rows(weight, (0, 1, width), 1, WIDTH), tl.zeros((ROWS, WIDTH), tl.float32)
+    for top in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
+        tile = top, rows, width
+        values, grad = _rows(summed, tile, ROWS, WIDTH), _rows(grad_normed, tile, ROWS, WIDTH)
+        passed_on = tl.zeros_like(grad)
+        if grad_summed is not None:
+            passed_on = _rows(grad_summed, tile, ROWS, WIDTH)
+        scale = _inverse_rms(values, width, eps)
+        unit = tl.where(top + tl.arange(0, ROWS)[:, None] < rows, values * scale, 0.0)
+        total += grad * unit
+        grad *= gain
+        passed_on += (grad - unit * (tl.sum(grad * unit, 1, keep_dims=True) / width)) * scale
+        _store_rows(grad_x, tile, passed_on)
+        if grad_branch is not None:
+            _store_rows(grad_branch, tile, passed_on)
+    share = tl.program_id(0), tl.num_programs(0), width
+    _store_rows(grad_weights, share, tl.sum(total, 0, keep_dims=True))

@@ -1,0 +1,119 @@
+"""The Triton backend of `add_norm`, as PyTorch operators with their derivative."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyenakit.ops.runtime import triton_support
+from hyenakit.ops.runtime.cards import card, ceil_div
+from hyenakit.ops.runtime.launch import launch
+from hyenakit.ops.runtime.operators import operator, pack
+
+MAX_WIDTH = 32768
+_TILE, _PER_THREAD = 2048, 16  # In numbers.
+_WARPS_PER_PROCESSOR = 16
+
+
+def refuses(x: Tensor, branch: Any, weight: Tensor, eps: float, dtype: torch.dtype) -> str | None:
+    if x.shape[-1] > MAX_WIDTH:
+        return "takes at most 32,768 features"
+    if branch is not None and (
+        branch.shape != x.shape or torch.promote_types(x.dtype, branch.dtype) != x.dtype
+    ):
+        return "needs a branch that has the shape of x, and no wider dtype"
+    if x.dtype == dtype == torch.float32:
+        return triton_support.unavailable(x.device) or triton_support.transformed()
+    return triton_support.refusal(x, dtype)
+
+
+def add_norm(
+    x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    branch = None if branch is None else branch.contiguous()
+    return _AddNorm.apply(x.contiguous(), branch, weight.contiguous(), eps, dtype)
+
+
+class _AddNorm(torch.autograd.Function):
+    """Not an operator's derivative, as with no branch the stream is x itself."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        normed, *added = _forward(x, branch, weight, eps, dtype)
+        stream = added[0] if added else x.view_as(x)
+        ctx.save_for_backward(stream, weight)
+        ctx.set_materialize_grads(False)  # After the last block, nothing reads the stream.
+        ctx.eps, ctx.branch_dtype = eps, None if branch is None else branch.dtype
+        return normed, stream
+
+    @staticmethod
+    def backward(ctx: Any, grad_normed: Any, grad_stream: Any) -> tuple[Tensor | None, ...]:
+        (stream, weight), dtype = ctx.saved_tensors, ctx.branch_dtype
+        if grad_normed is None:
+            return grad_stream, None if dtype is None else grad_stream, None, None, None
+        grads = grad_normed.contiguous(), None if grad_stream is None else grad_stream.contiguous()
+        grad_weight, *grad_xs = _backward(
+            stream, weight, *grads, ctx.eps, None if dtype == stream.dtype else dtype
+        )
+        return grad_xs[0], None if dtype is None else grad_xs[-1], grad_weight, None, None
+
+
+@operator("add_norm")
+def _forward(
+    x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+) -> list[Tensor]:
+    """The norm and, if there is a branch, the stream."""
+    from hyenakit.ops.add_norm.kernels import norm_forward
+
+    normed, stream, *_ = *(outputs := _empty_outputs(x, branch, weight, eps, dtype)), None
+    tiles, options = _tiles(x)
+    launch(norm_forward, tiles, x.device, x, branch, weight, stream, normed, eps=eps, **options)
+    return outputs
+
+
+@_forward.register_fake
+def _empty_outputs(x: Tensor, branch: Any, weight: Any, eps: float, dtype: Any) -> list[Tensor]:
+    return pack(
+        [x.new_empty(x.shape, dtype=dtype), None if branch is None else x.new_empty(x.shape)]
+    )
+
+
+@operator("add_norm_backward")
+def _backward(
+    x: Tensor,
+    weight: Tensor,
+    grad_normed: Tensor,
+    grad_stream: Tensor | None,
+    eps: float,
+    branch_dtype: torch.dtype | None,
+) -> list[Tensor]:
+    """The gradients of the weight and x, and the latter again in any `branch_dtype`."""
+    from hyenakit.ops.add_norm.kernels import norm_backward
+    from hyenakit.ops.device.gemm.partial_sums import sum_parts
+
+    grads = _empty_grads(x, weight, branch_dtype)
+    (grad_weight, grad_x, grad_branch, *_), (tiles, options) = (*grads, None), _tiles(x)
+    wave = card(x.device).processors * ceil_div(_WARPS_PER_PROCESSOR, options["num_warps"])
+    parts = x.new_empty(min(tiles, wave), len(weight), dtype=torch.float32)
+    tensors = x, weight, grad_stream, grad_normed, grad_x, grad_branch, parts
+    launch(norm_backward, len(parts), x.device, *tensors, eps=eps, **options)
+    sum_parts(parts, grad_weight)
+    return grads
+
+
+@_backward.register_fake
+def _empty_grads(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
+    again = None if rest[-1] is None else x.new_empty(x.shape, dtype=rest[-1])
+    return pack([weight.new_empty(weight.shape), x.new_empty(x.shape), again])
+
+
+def _tiles(x: Tensor) -> tuple[int, dict[str, int]]:
+    """How many there are, and the kernels' sizes and options."""
+    rows, width = x.numel() // x.shape[-1], x.shape[-1]
+    padded = max(1 << (width - 1).bit_length(), 2)
+    height = ceil_div(_TILE, padded)
+    warps = min(height * padded // (32 * _PER_THREAD), 32)
+    sizes = {"rows": rows, "width": width, "ROWS": height, "WIDTH": padded}
+    return ceil_div(rows, height), sizes | {"num_warps": warps}

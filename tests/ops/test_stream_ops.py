@@ -1,0 +1,67 @@
+"""The ops around a mixer: padding, the residual stream's norm, a model's modes and its loss."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hyenakit import ops
+from tests.ops.test_layer_ops import HALF_DTYPES, assert_matches, backend, draw, run  # noqa: F401
+from tests.support import DEVICE, TOLERANCE, relative_error
+
+# ruff: noqa: F811 (the fixture is imported)
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(("given", "length", "features"), [(5, 16, 3), (32, 21, 272), (7, 7, 16)])
+def test_padding(backend, given, length, features, masked, dtype):
+    x, shared = draw(3, given, features), min(given, length)
+    real = torch.rand(3, shared, device=DEVICE) < (0.6 if masked else 1)
+    want = F.pad(x[:, :shared].double() * real[..., None], (0, 0, 0, length - shared))
+    dirty = x.where(F.pad(real, (0, given - shared))[..., None], torch.nan)
+    got = run(ops.padding, backend, dirty, real.long() - 1 if masked else None, length, dtype)
+    assert got.is_contiguous()
+    assert torch.equal(got, want.to(dtype))
+    assert_matches([got], [want], [x], TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("half", HALF_DTYPES, ids=str)
+@pytest.mark.parametrize("dtypes", ["f-h", "fhh", "hhh", "fhf", "ffh"])  # x, the branch, the norm
+@pytest.mark.parametrize("shape", [(1, 1, 3), (2, 35, 96), (3, 1, 2100), (0, 4, 8)], ids=str)
+def test_add_norm(backend, shape, dtypes, half):
+    stream, added, dtype = ({"f": torch.float32, "h": half, "-": None}[kind] for kind in dtypes)
+    x, weight = draw(*shape, dtype=stream), draw(shape[-1], dtype=stream)
+    branch = draw(*shape, dtype=added) if added else None
+    trained = [x, weight, branch][: 2 + bool(added)]
+    for outputs in (1, 2):
+        total = x.double() + branch.double() if added else x.double()
+        want = total * (total.square().mean(-1, keepdim=True) + 0.01).rsqrt() * weight, total
+        got = run(ops.add_norm, backend, x, branch, weight, 0.01, dtype)
+        assert [y.dtype for y in got] == [dtype, stream]
+        assert_matches(got[:outputs], want[:outputs], trained, TOLERANCE[half])
+
+
+@pytest.mark.parametrize("modes", [1, 3, 32])
+def test_ssm_modes(backend, modes):
+    given = draw(5, scale=3), draw(5, modes), draw(5, modes, scale=50), draw(5, modes, 2)
+    log_step, log_decay, frequency, weight = (x.double() for x in given)
+    step = log_step.exp()[:, None]
+    want = torch.complex(-log_decay.exp(), frequency) * step, torch.view_as_complex(weight) * step
+    got = run(ops.ssm_modes, backend, *given)
+    assert_matches(got, [torch.view_as_real(z) for z in want], given, 2e-7)
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@pytest.mark.parametrize(("classes", "columns"), [(1, 64), (300, 320), (256, 256), (8200, 8256)])
+def test_cross_entropy(backend, classes, columns, dtype):
+    logits = draw(4, columns, scale=5, dtype=dtype).detach()
+    logits[:, classes:] = torch.nan
+    targets = torch.tensor([0, -100, classes - 1, classes // 2], device=DEVICE)
+    wide = logits[:, :classes].double().requires_grad_()
+    want = F.cross_entropy(wide, targets, reduction="none")
+    [want_grad] = torch.autograd.grad(want.sum(), wide)
+    losses, grad = run(ops.cross_entropy, backend, logits, targets, classes)
+    assert relative_error(losses, want) < TOLERANCE[torch.float32]
+    assert relative_error(grad, F.pad(want_grad, (0, columns - classes))) < TOLERANCE[dtype]
+    assert not grad[1].any()
+    assert not grad[:, classes:].any()
