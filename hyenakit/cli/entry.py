@@ -2,10 +2,12 @@
 
 import argparse
 import io
+import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from hyenakit import __version__
 from hyenakit.cli import embed, generate, info, score, train
@@ -26,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every stream can encode a plot or a sample.
     try:
-        arguments.run(arguments)
+        with _notices_on_stderr():
+            arguments.run(arguments)
         sys.stdout.flush()
     except (InputError, DivergedError) as error:
         print(printable(f"hyenakit: error: {error}"), file=sys.stderr)
@@ -37,3 +40,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+@contextmanager
+def _notices_on_stderr() -> Iterator[None]:
+    """Show what the library logs, such as that it is waiting for a compiler."""
+    log, handler = logging.getLogger("hyenakit"), logging.StreamHandler()
+    level = log.level
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

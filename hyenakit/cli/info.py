@@ -9,10 +9,9 @@ import torch
 
 from hyenakit import __version__
 from hyenakit.ops.runtime import triton_support
-from hyenakit.ops.runtime.dispatch import OPS
+from hyenakit.ops.runtime.dispatch import ON_KERNELS, OPS
 
 PACKAGES = ("torch", "triton", "lightning", "hydra-core")
-ON_TRITON = ("triton", "cublas")
 
 
 def register(commands: Any) -> None:
@@ -49,5 +48,5 @@ def _gpu(index: int) -> str:
 
 
 def _status(backend: str, device: torch.device) -> str:
-    reason = triton_support.unavailable(device) if backend in ON_TRITON else None
+    reason = triton_support.unavailable(device) if backend in ON_KERNELS else None
     return "available" if reason is None else f"unavailable: {reason}"

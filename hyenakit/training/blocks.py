@@ -22,15 +22,17 @@ COMPILER_SETTINGS = {
 def wrapped(
     backbone: Backbone, *, checkpointed: bool, compiled: bool, fixed_shapes: bool
 ) -> Iterator[None]:
-    """Replace each block's `forward` for a while. No module or parameter changes its name.
+    """Replace a method of each block for a while. No module or parameter changes its name.
 
     The blocks share one function, so those of a kind are compiled once, whatever the depth.
+    A checkpoint goes round `forward`, whose input is smaller than that of `open_ended`.
     """
-    forward: Callable[..., Tensor] = _checkpointed if checkpointed else Block.forward
+    name = "forward" if checkpointed else "open_ended"
+    method: Callable[..., Any] = _checkpointed if checkpointed else Block.open_ended
     if compiled:
-        forward = torch.compile(forward, dynamic=False if fixed_shapes else None)
+        method = torch.compile(method, dynamic=False if fixed_shapes else None)
     for block in backbone.blocks:
-        block.forward = partial(forward, block)
+        setattr(block, name, partial(method, block))
     try:
         # The compiler would otherwise run float32 parts of the backward pass under autocast.
         with (
@@ -40,7 +42,7 @@ def wrapped(
             yield
     finally:
         for block in backbone.blocks:
-            del block.forward
+            delattr(block, name)
 
 
 def _checkpointed(block: Block, x: Tensor, **options: Any) -> Tensor:

@@ -1,8 +1,8 @@
 """How a task's weights are updated: one optimizer step for each batch."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -72,12 +72,22 @@ class Learner(LightningModule):
                 kinds.setdefault(kind, {})[name] = tensor
         return {kind: sharding.gathered(kinds[kind], self.global_rank == 0) for kind in kinds}
 
-    def on_train_start(self) -> None:
-        if self.config.trainer.cuda_graph:
-            self._passes = Replayed(self._gradients)
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Inside, the forward and backward passes of a step become a CUDA graph."""
+        trainer = self.config.trainer
+        self._passes = replayed = Replayed(
+            self._gradients,
+            distributed=trainer.strategy == "ddp",
+            optional=trainer.cuda_graph == "auto",
+        )
+        try:
+            yield
+        finally:
+            self._passes = self._gradients
+            replayed.graph.reset()  # NCCL cannot shut down while a graph holds its collectives.
 
     def on_train_end(self) -> None:
-        self._passes = self._gradients
         self.zero_grad()
 
     def on_validation_model_zero_grad(self) -> None:

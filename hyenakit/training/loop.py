@@ -3,8 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from importlib.util import find_spec
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,13 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 from torch.utils.data import DataLoader, Subset
 
-from hyenakit.errors import InputError
-from hyenakit.training import blocks, sharding
+from hyenakit.training import blocks, sharding, shortcuts
 from hyenakit.training.hardware import Hardware
 from hyenakit.training.learner import Learner
 from hyenakit.training.processes import Processes
 from hyenakit.training.shares import Shares
 from hyenakit.training.tasks import Task
 
-TOKENS_WORTH_COMPILING = 10**8
 TORCH_ADVICE = (
     "Torchinductor does not support code generation for complex",  # Of a modal filter's poles.
     "The AccumulateGrad node's stream does not match",  # Lightning builds DDP on a side stream.
@@ -41,25 +38,9 @@ class Loop:
             Shares(batches, self.config.micro_batch_size, processes.rank, processes.count)
             for batches in (task.train_batches, task.val_batches)
         )
-        if self.config.cuda_graph and self.config.strategy != "single":
-            raise InputError(
-                f"trainer.cuda_graph is for one GPU, not trainer={self.config.strategy}"
-            )
-        if self.config.cuda_graph and hardware.device.type != "cuda":
-            raise InputError("trainer.cuda_graph needs a CUDA GPU")
-        if self.config.cuda_graph and not task.fixed_shapes:
-            raise InputError(
-                f"trainer.cuda_graph needs batches of one shape, unlike task={task.config.task}"
-            )
-
-    @property
-    def compiles(self) -> bool:
-        if self.config.compile != "auto":
-            return bool(self.config.compile)
-        data = self.task.config.data
-        long = self.config.max_steps * data.batch_size * data.length >= TOKENS_WORTH_COMPILING
-        able = self.hardware.device.type == "cuda" and find_spec("triton") is not None
-        return long and able and self.task.fixed_shapes
+        self.backends = task.try_out(self.train_shares[0].micro_batches[0], hardware)
+        self.compiles = shortcuts.compiles(task, hardware.device, processes.count)
+        self.captures = shortcuts.captures(task, hardware.device, self.backends)
 
     def trainer(
         self, folder: Path, callbacks: list[Callback], loggers: Sequence[Logger] = (), step: int = 0
@@ -99,12 +80,15 @@ class Loop:
         if not remaining:
             return
         self.learner.task.compiled = self.compiles
-        with blocks.wrapped(
+        if self.compiles and self.processes.rank == 0:
+            logging.getLogger("hyenakit").info("Compiling the blocks, which can take a minute.")
+        wrapped = blocks.wrapped(
             self.learner.task.model.backbone,
             checkpointed=self.config.activation_checkpointing,
             compiled=self.compiles,
             fixed_shapes=self.task.fixed_shapes,
-        ):
+        )
+        with wrapped, self.learner.replaying() if self.captures else nullcontext():
             trainer.fit(
                 self.learner, self._loader(remaining), self._validation(self.config.val_batches)
             )

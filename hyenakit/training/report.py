@@ -16,7 +16,8 @@ def opening(loop: Loop, metrics: dict[str, Any], notes: dict[str, str]) -> str:
     device = torch.cuda.get_device_name(hardware.device) if cuda else "CPU"
     if config.trainer.strategy != "single":
         device = f"{loop.processes.count} x {device} ({config.trainer.strategy})"
-    manner = ("bfloat16" if hardware.bf16 else "float32") + (", compiled" if loop.compiles else "")
+    manner = "bfloat16" if hardware.bf16 else "float32"
+    manner += ", compiled" * loop.compiles + ", as a CUDA graph" * loop.captures
     rows = {
         "model": f"{metrics['parameters']:,} parameters, width {backbone.d_model}, "
         f"depth {backbone.depth}: {', '.join(backbone.pattern)}",

@@ -33,7 +33,7 @@ def train(config: schema.Config) -> dict[str, Any]:
     loop = Loop(task, hardware, processes)
     metrics: dict[str, Any] = {
         "parameters": sum(parameter.numel() for parameter in task.parameters()),
-        "backends": task.probe_backends(loop.train_shares[0].micro_batches[0], hardware),
+        "backends": {op: "+".join(sorted(names)) for op, names in sorted(loop.backends.items())},
     }
     with claim(config.output, lock=first) as output:
         speed = Throughput()

@@ -3,6 +3,7 @@
 import torch
 
 from hyenakit.data.terminal import printable
+from hyenakit.layers import set_backend
 from hyenakit.models import LanguageModel
 from hyenakit.training.hardware import Hardware
 from hyenakit.training.splits import Splits
@@ -15,6 +16,7 @@ def sample(model: LanguageModel, splits: Splits, length: int, hardware: Hardware
     ids = torch.tensor([splits.val.tokens[:PROMPT_TOKENS].tolist()], device=hardware.device)
     prompt_length = ids.shape[1]
     model.to(hardware.device).eval()
+    set_backend(model, "reference")  # Too brief to repay compiling the kernels that decode.
     with hardware.autocast():
         while (missing := prompt_length + SAMPLE_TOKENS - ids.shape[1]) > 0:
             context = ids[:, -max(1, length // 2) :]

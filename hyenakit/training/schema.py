@@ -77,7 +77,7 @@ class Trainer:
     accelerator: str = key("auto, cpu or cuda", one_of("auto", "cpu", "cuda", "gpu"))
     precision: str = key("auto, 32-true or bf16-mixed", one_of("auto", "32-true", "bf16-mixed"))
     compile: Any = key("true, false, or auto: for long runs on a GPU", AUTO_OR_FLAG)
-    cuda_graph: bool = key("replay the forward and backward passes as one CUDA graph")
+    cuda_graph: Any = key("true, false, or auto: wherever a step can be captured", AUTO_OR_FLAG)
     activation_checkpointing: bool = key("recompute each block in the backward pass")
     micro_batch_size: int | None = key("most sequences in a pass; null: all", COUNT_OR_NULL)
     gradient_clip_val: float = key("largest gradient norm; 0: no clipping", NOT_NEGATIVE)

@@ -85,6 +85,31 @@ def test_two_processes_match_one(strategy, launcher, accelerator):
     torch.testing.assert_close(moments, checkpoint()["optimizer"], rtol=1e-3, atol=1e-7)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_two_processes_in_cuda_graphs_match_two_without(precision):
+    """Past 100 steps, as DDP does some timing of its own at every hundredth."""
+    same = [
+        *uneven_on("cuda"),
+        *FRUGAL[:1],
+        "trainer=ddp",
+        "data.path=text.txt",
+        "optimizer.lr=1e-4",
+    ]
+    same += [
+        "trainer.max_steps=124",
+        "trainer.val_check_interval=50",
+        f"trainer.precision={precision}",
+    ]
+    assert two_processes([*same, "trainer.cuda_graph=false"], "slurm") == [0, 0]
+    graphs = [*same, "trainer.cuda_graph=true", "output=two"]
+    stop = ("hyenakit.training.learner.Learner.training_step", 20, signal.SIGTERM)
+    assert two_processes(graphs, "slurm", stop) == [143, 143]
+    never_eager = (STEP, 13, signal.SIGKILL)
+    assert two_processes(graphs, "slurm", never_eager) == [0, 0]
+    assert_same_model("out", "two", 1e-4 if precision == "32-true" else 1e-3)
+
+
 @pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.slow), "fsdp"])
 def test_a_signal_to_one_process_stops_both_and_they_resume_exactly(strategy):
     overrides = [*NOISY, f"trainer={strategy}"]
@@ -144,7 +169,7 @@ def test_torchrun_itself_with_compiled_blocks(strategy):
     [
         ("trainer=single", "add trainer=ddp or trainer=fsdp"),
         ("trainer=ddp output=null", "trainer=ddp needs output=DIR"),
-        ("trainer=fsdp trainer.cuda_graph=true", "trainer.cuda_graph is for one GPU"),
+        ("trainer=fsdp trainer.cuda_graph=true", "trainer.cuda_graph is for trainer=single and"),
     ],
 )
 def test_settings_that_several_processes_cannot_honour(overrides, message, monkeypatch):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -13,12 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import hyenakit
 from benchmarks import training as benchmark
 from hyenakit.errors import InputError
-from hyenakit.training import assembly, blocks, compose, loss
+from hyenakit.ops.runtime import triton_support
+from hyenakit.training import assembly, blocks, compose, loss, shortcuts
+from hyenakit.training import graph as graphs
 from hyenakit.training.config import options
-from hyenakit.training.hardware import Hardware
 from hyenakit.training.learner import Learner
-from hyenakit.training.loop import Loop
-from hyenakit.training.processes import find_processes
 from hyenakit.training.tasks.tokens import NextToken
 from tests.data.samples import write_json_lines
 from tests.support import PeakMemory, relative_error
@@ -40,7 +40,7 @@ def compiler(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
     torch.compiler.reset()
     yield counter
-    loss._compiled_loss_and_gradients.cache_clear()
+    loss._compiled_cross_entropy.cache_clear()
 
 
 @pytest.mark.parametrize("setting", ["micro_batch_size=2", "activation_checkpointing=true"])
@@ -82,19 +82,59 @@ def test_each_kind_of_block_is_one_graph(preset, compiler):
     ids = torch.randint(256, (2, 16))
     with blocks.wrapped(model.backbone, checkpointed=False, compiled=True, fixed_shapes=True):
         logits = model(ids)
-    assert compiler.frame_count == len(set(model.backbone.pattern))
+    # The first block has one of its own, since no branch is pending before it.
+    assert compiler.frame_count == len(set(model.backbone.pattern)) + 1
     assert relative_error(logits, model(ids)) < 1e-5
 
 
 @pytest.mark.parametrize(
-    ("device", "steps", "compiles"),
-    [("cuda", 10**7, True), ("cuda", 9, False), ("cpu", 10**7, False)],
+    ("device", "steps", "major", "can_build", "compiles"),
+    [
+        ("cuda", 10**11, 9, True, True),
+        ("cuda", 10**5, 9, True, False),
+        ("cpu", 10**11, 9, True, False),
+        ("cuda", 10**11, 6, True, False),
+        ("cuda", 10**11, 9, False, False),
+    ],
 )
-def test_auto_compiles_long_runs_on_a_gpu(device, steps, compiles):
+def test_auto_compiles_long_runs_where_it_can(
+    monkeypatch, device, steps, major, can_build, compiles
+):
     pytest.importorskip("triton")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=major))
+    monkeypatch.setattr(triton_support, "CAN_BUILD", can_build)
     task = NextToken(compose([*TINY, *ONE_BLOCK, f"trainer.max_steps={steps}"]))
-    hardware = Hardware(torch.device(device), bf16=True)
-    assert Loop(task, hardware, find_processes(task.config)).compiles == compiles
+    assert shortcuts.compiles(task, torch.device(device), processes=1) == compiles
+
+
+OWN_MIXER = [f"+model.mixers.own._target_={__name__}.Unusual", "model.pattern=[own]"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "backend", "captures"),
+    [
+        ([], "triton", True),
+        ([], "reference", True),
+        ([], "registered", False),
+        (["data.path=a.jsonl"], "triton", True),
+        (["data.path=a.jsonl"], "reference", False),
+        (["trainer=ddp"], "triton", True),
+        (["trainer=fsdp"], "triton", False),
+        (["trainer.cuda_graph=false"], "triton", False),
+        (OWN_MIXER, "triton", False),
+        ([*OWN_MIXER, "trainer.cuda_graph=true"], "registered", True),
+    ],
+    ids=str,
+)
+def test_auto_captures_where_that_is_safe(overrides, backend, captures):
+    write_json_lines(Path("a.jsonl"), UNEVEN_DOCUMENTS)
+    task = NextToken(compose([*TINY, "model.depth=1", *overrides]))
+    ask = partial(shortcuts.captures, task, backends={"fft_conv": {backend}})
+    assert ask(torch.device("cuda")) == captures
+    if task.config.trainer.cuda_graph == "auto":
+        assert not ask(torch.device("cpu"))
+        task.model.backbone.blocks[0].ffn.out_proj.register_forward_hook(print)
+        assert not ask(torch.device("cuda"))
 
 
 @pytest.mark.parametrize(
@@ -132,13 +172,36 @@ def test_a_cuda_graph_needs_a_gpu():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("setting", ["micro_batch_size=1", "activation_checkpointing=true"])
-def test_a_cuda_graph_trains_as_eager_calls_do(setting):
-    same = ["trainer.max_steps=8", "trainer.val_check_interval=4", f"trainer.{setting}"]
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "trainer.micro_batch_size=1",
+        "trainer.activation_checkpointing=true",
+        "trainer.precision=32-true",
+        "data.path=a.jsonl",
+        "model.mixers.attention.dropout=0.3",
+    ],
+)
+def test_a_cuda_graph_trains_as_eager_calls_do(setting, monkeypatch):
+    write_json_lines(Path("a.jsonl"), UNEVEN_DOCUMENTS)
+    replay = Mock(side_effect=torch.cuda.CUDAGraph.replay)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replay(graph))
+    monkeypatch.setattr(NextToken, "sample", lambda *_: "")
+    same = ["trainer.max_steps=8", "trainer.val_check_interval=4", setting]
     same += ["model.d_model=64", "optimizer.lr=0.001"]
-    eager, graph = run(*same), run(*same, "trainer.cuda_graph=true", "output=graph")
+    eager, graph = run(*same, "trainer.cuda_graph=false"), run(*same, "output=graph")
+    assert replay.call_count == 8 - graphs.EAGER_CALLS
     assert graph["train_loss"] == pytest.approx(eager["train_loss"], abs=2e-3)
     assert graph["val_loss"] == pytest.approx(eager["val_loss"], abs=2e-3)
+
+
+@pytest.mark.gpu
+def test_auto_leaves_a_step_that_fills_the_gpu_uncaptured(monkeypatch, caplog):
+    monkeypatch.setattr(graphs, "MOST_MEMORY", 0)
+    monkeypatch.setattr(graphs.Replayed, "_capture", None)
+    with caplog.at_level("INFO", "hyenakit"):
+        assert run(*ONE_BLOCK, "trainer.max_steps=4")["step"] == 4
+    assert "No CUDA graph" in caplog.text
 
 
 @pytest.mark.parametrize("preset", options("model"))

@@ -3,7 +3,7 @@ max_steps: 600
 accelerator: auto
 precision: auto
 compile: auto
-cuda_graph: false
+cuda_graph: auto
 activation_checkpointing: false
 micro_batch_size: null
 gradient_clip_val: 1.0

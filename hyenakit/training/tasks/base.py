@@ -1,7 +1,9 @@
 """What a run learns: a model, its batches and a loss."""
 
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
@@ -9,8 +11,11 @@ from torch.autograd.graph import saved_tensors_hooks
 from hyenakit.data.batches import Batches
 from hyenakit.errors import InputError
 from hyenakit.layers import set_backend
+from hyenakit.layers.planned import is_all_ours
 from hyenakit.models.model import Model
-from hyenakit.ops.runtime.dispatch import AUTO, record_backends
+from hyenakit.ops.runtime.dispatch import AUTO
+from hyenakit.ops.runtime.planning import rehearsal
+from hyenakit.ops.runtime.usage import record_backends
 from hyenakit.training import schema
 from hyenakit.training.hardware import Hardware
 
@@ -25,6 +30,7 @@ class Task(nn.Module):
 
     unit: str
     fixed_shapes = True
+    packed = False  # Whether training batches have segments.
     train_batches: Batches
     val_batches: Batches
 
@@ -50,17 +56,30 @@ class Task(nn.Module):
         """Something to show of what the trained model does."""
         return ""
 
-    def probe_backends(self, batch: Any, hardware: Hardware) -> dict[str, str]:
-        """Run one batch as training will, and name the backend that each op ran on."""
+    @property
+    def only_our_code(self) -> bool:
+        """Whether no block has a layer or a hook of the user's own."""
+        return is_all_ours(self.model.backbone.blocks)
+
+    def try_out(self, batch: Any, hardware: Hardware) -> dict[str, set[str]]:
+        """Run one batch as training will, and give the backends that each op ran on.
+
+        Of our own blocks this is a rehearsal, which compiles all their kernels side by side.
+        """
         self.model.to(hardware.device)
         batch = move_data_to_device(batch, hardware.device)
+        rehearsing = hardware.device.type == "cuda" and self.only_our_code
         keep_no_activations = saved_tensors_hooks(lambda _: None, lambda nothing: nothing)
-        with hardware.autocast(), keep_no_activations, record_backends() as used:
-            try:
-                self.loss(batch)
-            except ValueError as error:
-                set_backend(self.model, AUTO)
-                self.loss(batch)  # If this fails too, the backend was not the cause.
-                raise InputError(str(error)) from error
+        with rehearsal(hardware.device) if rehearsing else nullcontext(), hardware.autocast():
+            with keep_no_activations, record_backends() as used:
+                try:
+                    self.loss(batch)
+                except ValueError as error:
+                    set_backend(self.model, AUTO)
+                    self.loss(batch)  # If this fails too, the backend was not the cause.
+                    raise InputError(str(error)) from error
+            if rehearsing:
+                with torch.no_grad():  # Validation has kernels of its own.
+                    self.loss(batch)
         self.model.cpu()  # A model that is to be sharded must not stay whole on the GPU.
-        return {op: "+".join(sorted(names)) for op, names in sorted(used.items())}
+        return used

@@ -7,6 +7,7 @@ from hyenakit.data.batches import Batch
 from hyenakit.data.masking import MaskedBatches
 from hyenakit.errors import InputError
 from hyenakit.models import LanguageModel
+from hyenakit.ops.runtime.dispatch import bind
 from hyenakit.training import assembly, schema
 from hyenakit.training.hardware import Hardware
 from hyenakit.training.loss import head_cross_entropy
@@ -25,6 +26,8 @@ class TokenTask(Task):
         self.splits = read_splits(config.data, Vocabulary(vocab_size, model.tokenizer))
         if self.splits.train.corpus.has_documents or self.splits.val.corpus.has_documents:
             assembly.check_mixers_take(model, "segments", "train on documents")
+        self.backend = bind(config.backend)["cross_entropy"]
+        self.packed = self.splits.train.corpus.has_documents
         self.checksums = [self.splits.train.checksum(), self.splits.val.checksum()]
         shape = {"length": config.data.length, "batch_size": config.data.batch_size}
         steps, seed = config.trainer.max_steps, config.seed
@@ -34,7 +37,7 @@ class TokenTask(Task):
     def loss(self, batch: Batch) -> Tensor:
         x = self.model.backbone(batch.inputs, segments=batch.segments).flatten(0, 1)
         weight, targets = self.model.head.weight, batch.targets.flatten()
-        total = head_cross_entropy(x, weight, targets, compiled=self.compiled)
+        total = head_cross_entropy(x, weight, targets, compiled=self.compiled, backend=self.backend)
         return total / batch.target_count().clamp(min=1)
 
     def describe_data(self) -> dict[str, str]:

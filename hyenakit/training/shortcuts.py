@@ -1,0 +1,46 @@
+"""Whether a run compiles its blocks, and whether it replays its steps as a CUDA graph."""
+
+import torch
+
+from hyenakit.errors import InputError
+from hyenakit.ops.runtime import triton_support
+from hyenakit.ops.runtime.dispatch import OPS
+from hyenakit.training.tasks import Task
+
+# In tokens times width times depth, for each process. Compiling takes about a minute, and the
+# passes over the residual stream that it saves then add up to more.
+WORK_WORTH_COMPILING = 10**13
+# On packed documents, the references of these read the documents' sizes on the host.
+_CONVOLUTIONS = ("fft_conv", "fir_conv", "modal_conv")
+
+
+def compiles(task: Task, device: torch.device, processes: int) -> bool:
+    config, backbone = task.config, task.model.backbone
+    if config.trainer.compile != "auto":
+        return bool(config.trainer.compile)
+    tokens = config.trainer.max_steps * config.data.batch_size * config.data.length
+    long = tokens * backbone.d_model * backbone.depth >= WORK_WORTH_COMPILING * processes
+    able = device.type == "cuda" and triton_support.unavailable(device) is None
+    return long and able and task.fixed_shapes
+
+
+def captures(task: Task, device: torch.device, backends: dict[str, set[str]]) -> bool:
+    """`backends` are those that a step runs on. `true` raises if capturing is sure to fail."""
+    wish, obstacle = task.config.trainer.cuda_graph, _obstacle(task, device, backends)
+    if wish is True and obstacle:
+        raise InputError(f"trainer.cuda_graph {obstacle}")
+    # A replay skips all Python, and with it whatever a user's code does on the host.
+    built_in = all(names <= set(OPS[op].built_in) for op, names in backends.items())
+    return not obstacle and (task.only_our_code and built_in if wish == "auto" else wish)
+
+
+def _obstacle(task: Task, device: torch.device, backends: dict[str, set[str]]) -> str | None:
+    if task.config.trainer.strategy == "fsdp":
+        return "is for trainer=single and trainer=ddp, not trainer=fsdp"
+    if device.type != "cuda":
+        return "needs a CUDA GPU"
+    if not task.fixed_shapes:
+        return f"needs batches of one shape, unlike task={task.config.task}"
+    if task.packed and any("reference" in backends.get(op, ()) for op in _CONVOLUTIONS):
+        return "takes documents only on the Triton kernels, but a convolution is on its reference"
+    return None
