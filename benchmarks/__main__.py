@@ -7,9 +7,20 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, inference, report, suites, swiglu, training
+from benchmarks import (
+    attention,
+    first_call,
+    inference,
+    lengths,
+    plain_loop,
+    report,
+    suites,
+    swiglu,
+    training,
+)
 
-SUITES = suites.SUITES | attention.SUITES | swiglu.SUITES | training.SUITES | inference.SUITES
+MODULES = plain_loop, first_call, lengths, training, inference, suites, attention, swiglu
+SUITES = {name: suite for module in MODULES for name, suite in module.SUITES.items()}
 DOCS = Path(__file__).parent.parent / "docs"
 
 

@@ -59,15 +59,24 @@ def _replay_ms(graph: torch.cuda.CUDAGraph, repeats: int) -> float:
     return start.elapsed_time(end) / repeats
 
 
+def walls_ms(peers: Mapping[str, Call], calls: int = 1) -> dict[str, float]:
+    """The time of each in a row of `calls`, host included: the median of rounds taken in turn."""
+    rounds = [{n: _wall_ms(call, calls) for n, call in peers.items()} for _ in range(ROUNDS + 1)]
+    return {name: statistics.median(times[name] for times in rounds[1:]) for name in peers}
+
+
 def wall_ms(call: Call) -> float:
-    """The time of eager calls in a row, which the host bounds when they are short."""
     call()
+    return _wall_ms(call, ROUNDS)
+
+
+def _wall_ms(call: Call, calls: int) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
-    for _ in range(ROUNDS):
+    for _ in range(calls):
         call()
     torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e3 / ROUNDS
+    return (time.perf_counter() - start) * 1e3 / calls
 
 
 def peak_mib(call: Call) -> float:

@@ -1,0 +1,69 @@
+"""What a length costs for not being round, by CUDA-graph replay."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks.measure import Call, Peer, gpu_ms
+from benchmarks.suites import Row
+from hyenakit import layers
+from hyenakit.models import LanguageModel
+from hyenakit.models.backbone import Factory
+
+WIDTH, BATCH, ROUND = 1024, 7, 64
+RAGGED = (197, 1001, 2045, 8191)
+SWEEP = sorted({*range(131, 8192, 211), *(2**n + 1 for n in range(8, 13)), *RAGGED, 8192})
+SWEPT = ("H3", "Hyena", "HyenaSE")
+MIXERS: dict[str, Factory] = {
+    "H3": layers.H3,
+    "S4D": layers.S4D,
+    "Hyena": partial(layers.Hyena, max_length=8192),
+    "Hyena, both ways": partial(layers.Hyena, max_length=8192, causal=False),
+    "HyenaSE": layers.HyenaSE,
+    "HyenaMR": layers.HyenaMR,
+    "HyenaLI": layers.HyenaLI,
+    "Attention": partial(layers.Attention, heads=WIDTH // 64),
+}
+
+
+def _model(name: str) -> LanguageModel:
+    with torch.device("cuda"):
+        return LanguageModel(256, WIDTH, 1, mixers=MIXERS, pattern=[name]).bfloat16()
+
+
+def _training(model: LanguageModel, length: int) -> Call:
+    """The mixer alone."""
+    mixer = model.get_submodule("backbone.blocks.0.mixer")
+    x, grad = torch.randn(2, BATCH, length, WIDTH, device="cuda", dtype=torch.bfloat16)
+    return Peer(partial(mixer, x), [x.requires_grad_(), *mixer.parameters()]).with_backward(grad)
+
+
+def _scoring(model: LanguageModel, length: int) -> Call:
+    """A model of one block. `score` reads all but the last token."""
+    ids: Tensor = torch.randint(256, (BATCH, length + 1), device="cuda")
+    return partial(model.score, ids)
+
+
+def ragged() -> Iterator[Row]:
+    for name in MIXERS:
+        model = _model(name)
+        row: Row = {"mixer": name}
+        for length in RAGGED:
+            ratios = []
+            for call in (_training, _scoring)[: 1 + model.backbone.causal]:
+                rounded = length + -length % ROUND
+                ms = gpu_ms({"ragged": call(model, length), "round": call(model, rounded)})
+                ratios.append(f"{ms['ragged'] / ms['round']:.2f}")
+            row[f"{length:,}"] = " / ".join(ratios)
+        yield row
+
+
+def sweep() -> Iterator[Row]:
+    models = {name: _model(name) for name in SWEPT}
+    for length in SWEEP:
+        yield {"length": length} | gpu_ms({n: _training(m, length) for n, m in models.items()})
+
+
+SUITES = {"ragged": ragged, "sweep": sweep}
