@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyenakit.atomic import replacing
 from hyenakit.errors import InputError
 from hyenakit.models.saving import CHECKPOINT_FORMAT
-from hyenakit.training.atomic import replacing
 
 FORMAT, FORMAT_VERSION = CHECKPOINT_FORMAT, 1
 

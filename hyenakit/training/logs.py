@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
-from hyenakit.training.atomic import replacing
+from hyenakit.atomic import replacing
 
 COLUMNS = (
     *("step", "train_loss", "lr", "tokens_per_second", "peak_memory_gib"),

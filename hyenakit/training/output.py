@@ -10,11 +10,11 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
+from hyenakit.atomic import remove_partial, replacing
 from hyenakit.data.files import RUN_MARK, local_path
 from hyenakit.errors import InputError
 from hyenakit.models.model import Model
 from hyenakit.models.saving import read_json
-from hyenakit.training.atomic import replacing
 
 CHECKPOINT, LOCK = "checkpoints/last.ckpt", RUN_MARK
 
@@ -63,6 +63,8 @@ def claim(output: str | None, lock: bool) -> Iterator[Output]:
     with held:
         if lock and not _locked(held.fileno()):
             raise InputError(f"another run is using {folder}; stop it, or choose another output")
+        for written in (folder, folder / "checkpoints", folder / "logs") if lock else ():
+            remove_partial(written)
         yield Output(folder)
 
 
