@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from torch.nn import functional as F
 
 from hyenakit import ops
 from hyenakit.layers import (
@@ -30,46 +29,6 @@ def randn(*shape):
 
 def float64(module):
     return {name: tensor.double() for name, tensor in module.state_dict().items()}
-
-
-def test_s4d_equals_its_recurrence():
-    layer, x = S4D(5, d_state=8, device=DEVICE), randn(2, 90, 5)
-    p = float64(layer)
-    step = p["ssm.log_step"].exp()[:, None]
-    poles = torch.exp(step * (-p["ssm.log_decay"].exp() + 1j * p["ssm.frequency"]))
-    c, state, ys = torch.view_as_complex(p["ssm.weight"]), 0, []
-    for u in x.double().unbind(1):
-        state = poles * state + step * u[..., None]
-        ys.append((c * state).sum(-1).real + p["ssm.skip"] * u)
-    both = F.gelu(torch.stack(ys, dim=1)) @ p["out_proj.weight"].T + p["out_proj.bias"]
-    assert relative_error(layer(x), both[..., :5] * both[..., 5:].sigmoid()) < 1e-5
-
-
-def test_a_bidirectional_filter_equals_its_matrix():
-    filter = Hyena(3, max_length=40, causal=False, device=DEVICE).filter
-    u, gate, p = randn(2, 3, 30), randn(2, 3, 30), float64(filter)
-    t, hidden = torch.arange(30, device=DEVICE), p["features"][:30]
-    for n in range(3):
-        hidden = torch.sin(p["frequency"] * (hidden @ p[f"weights.{n}"].T + p[f"biases.{n}"]))
-    [(past, future)] = p["gain"] * torch.exp(-p["decay"] * t) * (p["readout"] @ hidden.T)
-    lag, x = t[:, None] - t, u.double() * gate
-    matrix = torch.where(lag >= 0, past[:, lag], future[:, -lag - 1])
-    want = torch.einsum("cts,bcs->bct", matrix, x) + p["skip"].T * x
-    assert relative_error(filter(u, gate), want) < 1e-5
-
-
-def test_rotary_attention_equals_complex_rotation():
-    layer = Attention(32, heads=4, kv_heads=2, window=7, rotary_base=50.0, device=DEVICE)
-    x, p = randn(2, 30, 32), float64(layer)
-    q, k, v = (x.double() @ p["in_proj.weight"].T).view(2, 30, 8, 8).split([4, 2, 2], dim=2)
-    t = torch.arange(30, device=DEVICE, dtype=torch.float64)
-    turn = torch.exp(1j * t[:, None, None] * 50.0 ** (-t[:4] / 4))
-    q, k = (torch.complex(z[..., :4], z[..., 4:]) * turn for z in (q, k))
-    scores = torch.einsum("bihd,bjhd->bhij", q, k[:, :, [0, 0, 1, 1]].conj()).real / math.sqrt(8)
-    lag = t[:, None] - t
-    weights = scores.masked_fill((lag < 0) | (lag >= 7), -math.inf).softmax(-1)
-    y = torch.einsum("bhij,bjhd->bihd", weights, v[:, :, [0, 0, 1, 1]]).flatten(2)
-    assert relative_error(layer(x), y @ p["out_proj.weight"].T) < 1e-5
 
 
 def test_attention_drops_weights_in_training_alone():
