@@ -64,6 +64,7 @@ def load(
     `heads` of its attention nor its `tokenizer`, which may be the path of a tokenizer.json.
     """
     path = Path(path).expanduser()
+    importers.check_not_original_hyenadna(path)
     model: LanguageModel | SequenceClassifier
     if path.is_file():
         if path.name in (CONFIG, WEIGHTS, TOKENIZER):

@@ -37,6 +37,13 @@ def read_safetensors(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
+def names_a_tensor(path: Path, part: str) -> bool:
+    """Whether a file from `torch.save` has `part` among its first names. Nothing is unpickled."""
+    with path.open("rb") as file:
+        start = file.read(2**20)  # The archive opens with its pickle, uncompressed.
+    return start.startswith(b"PK") and part.encode() in start
+
+
 def read_torch(path: Path) -> dict[str, Any]:
     """The dict that `torch.save` wrote, if it holds only tensors and plain Python values."""
     with path.open("rb") as file:

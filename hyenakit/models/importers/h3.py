@@ -14,6 +14,7 @@ from hyenakit.layers import H3, MLP, Attention
 from hyenakit.models.backbone import Factory
 from hyenakit.models.importers.files import read_torch
 from hyenakit.models.importers.h3_names import current_layout
+from hyenakit.models.importers.h3_options import check_recorded_options
 from hyenakit.models.importers.skeleton import fill_backbone
 from hyenakit.models.importers.steps import allocate, fill, fill_head
 from hyenakit.models.importers.weights import Weights
@@ -29,11 +30,14 @@ def load_h3(
     tokenizer: Tokenizer | str | PathLike[str] | None,
     dtype: torch.dtype,
 ) -> LanguageModel:
-    weights = Weights(current_layout(read_torch(path)))
+    checkpoint = read_torch(path)
+    weights = Weights(current_layout(checkpoint))
     if EMBEDDING not in weights:
         raise ValueError(f"it is not the state dict of an H3 language model: {EMBEDDING} is absent")
     with torch.device("meta"):
         model = _build(weights, heads)
+    attends = "attention" in model.backbone.pattern
+    check_recorded_options(path, checkpoint, heads if attends else None)
     if not isinstance(tokenizer, Tokenizer | None):
         tokenizer = JsonTokenizer.from_file(tokenizer)
     if tokenizer is not None and tokenizer.vocab_size > model.backbone.vocab_size:
@@ -50,7 +54,7 @@ def load_h3(
 
 
 def _build(weights: Weights, heads: int | None) -> LanguageModel:
-    """Names and shapes give every setting but the number of attention heads."""
+    """Names and shapes give every size but the number of attention heads."""
     vocab_size, d_model = weights[EMBEDDING].shape
     layers = (weights.under(f"backbone.layers.{i}") for i in count())
     pattern: list[str] = []
@@ -61,7 +65,10 @@ def _build(weights: Weights, heads: int | None) -> LanguageModel:
             mixers["h3"] = partial(H3, d_state=d_state, head_dim=d_model // len(layer["mixer.D"]))
             pattern.append("h3")
         elif heads is None:
-            raise ValueError("it does not record how many heads its attention has; pass heads=")
+            raise ValueError(
+                "its tensors show neither how many heads its attention has, nor whether that is "
+                "rotary, which hyenakit cannot import. If it is not, pass heads="
+            )
         else:
             mixers["attention"] = partial(Attention, heads=heads, rotary=False, bias=True)
             pattern.append("attention")

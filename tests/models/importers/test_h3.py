@@ -51,10 +51,42 @@ def test_it_is_saved_and_reloaded_with_its_tokenizer(path, tmp_path):
     assert model.generate(torch.tensor([[2, 3]] * 8, device=DEVICE), 4).max() < 4
 
 
-def test_a_lightning_checkpoint_loads(tensors, load):
+def lightning(tensors, **keywords):
     state = {f"model.{name}": tensor for name, tensor in tensors.items()}
     state["train_metrics.count"] = torch.ones(())
-    assert_golden(load({"pytorch-lightning_version": "1.8.6", "state_dict": state}))
+    recorded = {"hyper_parameters": {"seed": 0, "model": keywords}} if keywords else {}
+    return {"pytorch-lightning_version": "1.8.6", "state_dict": state, **recorded}
+
+
+def test_a_lightning_checkpoint_loads(tensors, load):
+    assert_golden(load(lightning(tensors)))
+    ssm, attention = {"mode": "diag", "disc": "bilinear"}, {"num_heads": 4, "rotary_emb_dim": 0}
+    assert_golden(load(lightning(tensors, ssm_cfg=ssm, attn_cfg=attention)))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"attn_cfg": {"rotary_emb_dim": 8}}, "rotary_emb_dim=8"),
+        ({"attn_cfg": {"causal": False}}, "causal=False"),
+        ({"attn_cfg": {"softmax_scale": 1.0}}, "softmax_scale=1.0"),
+        ({"attn_cfg": {"num_heads": 2}}, "records 2 attention heads, not 4"),
+        ({"ssm_cfg": {"disc": "zoh"}}, "disc='zoh'"),
+        ({"ssm_cfg": {"real_type": "relu"}}, "real_type='relu'"),
+        ({"ssm_cfg": {"force_real": True}}, "force_real=True"),
+        ({"config": {"ssm_cfg": {"bandlimit": 0.5}}}, "bandlimit=0.5"),
+        ({"layer_norm_epsilon": 1e-6}, "layer_norm_epsilon=1e-06"),
+    ],
+)
+def test_recorded_options_that_change_the_maths_are_named(tensors, load, keywords, message):
+    with pytest.raises(InputError, match=message):
+        load(lightning(tensors, **keywords))
+
+
+def test_the_published_rotary_model_is_refused_without_its_inv_freq(tensors, tmp_path):
+    torch.save(tensors, tmp_path / "model-2attn-rotary.pt")
+    with pytest.raises(InputError, match="its attention is rotary"):
+        hyenakit.load(tmp_path / "model-2attn-rotary.pt", heads=4)
 
 
 def test_older_names_load(tensors, load):
@@ -84,12 +116,13 @@ def test_norms_stored_with_the_layer_before_them_load(tensors, load):
 def test_a_model_without_attention_needs_no_heads(tensors, load):
     first = {k: v for k, v in tensors.items() if ".layers." not in k or ".layers.0." in k}
     assert load(first, heads=None).backbone.pattern == ("h3",)
+    assert load(lightning(first, attn_cfg={"rotary_emb_dim": 8})).backbone.pattern == ("h3",)
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({}, "pass heads="),
+        ({}, "whether that is rotary.* pass heads="),
         ({"heads": 5}, "heads must divide d_model=32, got 5"),
         ({"heads": 4, "tokenizer": hyenakit.models.ByteTokenizer()}, "256 ids, more than .* 56"),
         ({"heads": 4, "mixers": {}}, "mixers= does not apply to an H3 file"),

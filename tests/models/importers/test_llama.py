@@ -1,6 +1,7 @@
 """Llama folders, against the architecture's equations in float64 and against transformers."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -27,6 +28,13 @@ VARIANTS = {
     "biases": {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1},
     "transformers 4": {"rope_theta": 50, "rope_scaling": None},
     "transformers 5": {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
+    "scaling that is none": {"rope_theta": 50, "rope_scaling": {"rope_type": "default"}},
+    "the older word for its type": {"rope_theta": 50, "rope_parameters": {"type": "default"}},
+    "the nested base wins": {"rope_theta": 7, "rope_scaling": {"rope_theta": 50.0}},
+    "the newer word wins": {
+        "rope_theta": 50,
+        "rope_scaling": {"rope_type": "default", "type": "x"},
+    },
 }
 
 
@@ -62,7 +70,7 @@ def write(folder, config):
 
 def equations(config, weights, ids):
     weights = {name: tensor.double() for name, tensor in weights.items()}
-    theta = config.get("rope_parameters", config).get("rope_theta", 10_000)
+    theta = 50 if any(key.startswith("rope") for key in config) else 10_000
     positions = torch.arange(ids.shape[1], dtype=torch.float64)
     turns = torch.exp(1j * positions.outer(theta ** -(positions[:4] / 4)))
 
@@ -108,6 +116,60 @@ def test_logits_follow_the_equations_before_and_after_saving(tmp_path, variant):
     assert (loaded.head.weight is loaded.backbone.embedding.weight) == ("tied" in variant)
 
 
+def only_the_head(weights):
+    weights = dict(weights)
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    return weights
+
+
+TIED_LAYOUTS = {
+    "only the head": only_the_head,
+    "both": lambda w: w | {"lm_head.weight": w["model.embed_tokens.weight"].clone()},
+    "AutoModel": lambda w: {name.removeprefix("model."): tensor for name, tensor in w.items()},
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("layout", TIED_LAYOUTS)
+def test_a_tied_head_loads_however_it_is_stored(tmp_path, layout):
+    config, ids = REQUIRED | {"tie_word_embeddings": True}, random_ids(vocab_size=20)
+    weights = write(tmp_path, config)
+    save_file(TIED_LAYOUTS[layout](weights), tmp_path / "model.safetensors")
+    model = hyenakit.load(tmp_path, device=DEVICE)
+    assert relative_error(model(ids), equations(config, weights, ids)) < 2e-5
+    assert model.head.weight is model.backbone.embedding.weight
+
+
+def test_an_untied_model_saved_without_its_head_warns(tmp_path):
+    weights, ids = write(tmp_path, REQUIRED), random_ids(vocab_size=20)
+    del weights["lm_head.weight"]
+    save_file(TIED_LAYOUTS["AutoModel"](weights), tmp_path / "model.safetensors")
+    with pytest.warns(UserWarning, match="saved without its head"):
+        model = hyenakit.load(tmp_path, device=DEVICE)
+    assert relative_error(model(ids), equations(REQUIRED, weights, ids)) < 2e-5
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"type": "linear", "factor": 2},
+        {"type": "dynamic", "factor": 2},
+        {"rope_type": "llama3"},
+        {"rope_type": "yarn", "type": "default"},
+        {"rope_type": "default", "partial_rotary_factor": 0.5},
+        {"full_attention": {"rope_type": "default", "rope_theta": 50.0}},
+        "linear",
+    ],
+    ids=str,
+)
+def test_other_rotary_positions_are_refused_however_they_are_spelt(tmp_path, key, rope):
+    plain = {name: {"rope_type": "default"} for name in ("rope_scaling", "rope_parameters")}
+    write(tmp_path, REQUIRED | plain | {key: rope})
+    with pytest.raises(InputError, match=re.escape(f"{key}={rope!r}, only rotary positions")):
+        hyenakit.load(tmp_path)
+
+
 def test_shards_load_and_a_missing_or_truncated_one_is_named(tmp_path):
     weights, ids = write(tmp_path, REQUIRED), random_ids(vocab_size=20)
     (tmp_path / "model.safetensors").unlink()
@@ -135,8 +197,10 @@ def test_shards_load_and_a_missing_or_truncated_one_is_named(tmp_path):
         (edit(head_dim=16), "head_dim=16, only 8"),
         (edit(is_causal=False), "is_causal=False"),
         (edit(sliding_window=4), "sliding_window=4"),
-        (edit(rope_scaling={"rope_type": "llama3"}), "rope_scaling=.*llama3"),
-        (edit(rope_parameters={"rope_type": "yarn"}), "rope_type='yarn'"),
+        (
+            edit_weights({"model.embed_tokens.weight": None}),
+            r"lacks the tensor model\.embed_tokens",
+        ),
         (edit(partial_rotary_factor=0.5), "partial_rotary_factor=0.5"),
         (edit(quantization_config={"bits": 4}), "quantization_config="),
         (edit(auto_map={"AutoModel": "own.Model"}), "auto_map="),
@@ -157,10 +221,22 @@ def test_shards_that_transformers_writes_give_its_logits(tmp_path, variant):
     transformers = pytest.importorskip("transformers")
     write(tmp_path, REQUIRED | VARIANTS[variant])
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).double()
+    as_written = hyenakit.load(tmp_path, device=DEVICE)
     theirs.save_pretrained(tmp_path / "sharded", max_shard_size="20KB")
     assert (tmp_path / "sharded" / "model.safetensors.index.json").exists()
     ours, ids = hyenakit.load(tmp_path / "sharded", device=DEVICE), random_ids(vocab_size=20)
-    assert relative_error(ours(ids), theirs(ids.cpu()).logits) < 2e-5
+    for model in (as_written, ours):
+        assert relative_error(model(ids), theirs(ids.cpu()).logits) < 2e-5
+
+
+@pytest.mark.slow
+def test_a_folder_that_automodel_writes_gives_its_features(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    write(tmp_path, REQUIRED | VARIANTS["grouped and tied"])
+    theirs = transformers.AutoModel.from_pretrained(tmp_path).double()
+    theirs.save_pretrained(tmp_path / "bare")
+    ours, ids = hyenakit.load(tmp_path / "bare", device=DEVICE), random_ids(vocab_size=20)
+    assert relative_error(ours.embed(ids), theirs(ids.cpu()).last_hidden_state) < 2e-5
 
 
 @pytest.mark.slow

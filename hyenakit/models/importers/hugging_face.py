@@ -1,0 +1,34 @@
+"""The ways in which transformers lays out the tensors of one model."""
+
+import warnings
+from pathlib import Path
+
+from hyenakit.models.importers.files import read_safetensors
+from hyenakit.models.importers.weights import Weights
+
+HEAD = "lm_head.weight"
+
+
+def read_weights(
+    folder: Path, base: str, embedding: str, tied: bool | None
+) -> tuple[Weights, bool]:
+    """A folder's tensors under a causal model's names, and whether its head is its `embedding`.
+
+    `AutoModel` saves no head, and leaves `base` out of the names. Tied tensors are saved once,
+    under either name. With `tied=None`, the head is tied if only one of the two is there.
+    """
+    tensors, embedding = read_safetensors(folder), f"{base}.{embedding}"
+    if HEAD not in tensors and not any(name.startswith(f"{base}.") for name in tensors):
+        tensors = {f"{base}.{name}": tensor for name, tensor in tensors.items()}
+        if tied is False and embedding in tensors:
+            warnings.warn(
+                f"{folder} was saved without its head, so the embedding stands in for it. Features "
+                "are the original's; logits and scores may not be, until you fine-tune the model",
+                stacklevel=2,
+            )
+        tied = True
+    if tied is None:
+        tied = not (HEAD in tensors and embedding in tensors)
+    if tied and HEAD in tensors:
+        tensors.setdefault(embedding, tensors[HEAD])
+    return Weights(tensors), tied
