@@ -33,7 +33,7 @@ def head_cross_entropy(
         return _HeadCrossEntropy.apply(x, weight, targets, loss)
     padded = _padded(weight)
     chunks = _chunks(x, targets, padded)
-    return torch.cat([loss(rows @ padded.T, wanted)[0] for rows, wanted in chunks]).sum()
+    return torch.cat([loss(rows, padded, wanted)[0] for rows, wanted in chunks]).sum()
 
 
 class _HeadCrossEntropy(torch.autograd.Function):
@@ -41,23 +41,23 @@ class _HeadCrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, loss: Callable[..., Any]
     ) -> Tensor:
-        padded, losses, grads_x = _padded(weight), [], []
+        padded, results = _padded(weight), []
         grad_weight = torch.zeros_like(padded, dtype=torch.float32)
         with autocast_disabled(x.device):
             for rows, wanted in _chunks(x, targets, padded):
-                row_losses, grad_logits = loss(rows @ padded.T, wanted)
-                _add_product(grad_weight, grad_logits.T, rows)
-                losses.append(row_losses)
-                grads_x.append(grad_logits @ padded)
+                losses, grad_logits, scales = loss(rows, padded, wanted)
+                scaled = torch.mul(rows, scales[:, None], out=torch.empty_like(rows))
+                _add_product(grad_weight, grad_logits.T, scaled)
+                results.append((losses, grad_logits @ padded, scales))
                 del grad_logits
-        ctx.save_for_backward(torch.cat(grads_x), grad_weight[: len(weight)])
-        return torch.cat(losses).sum()
+        losses, grad_x, scales = map(torch.cat, zip(*results, strict=True))
+        ctx.save_for_backward(grad_x, scales, grad_weight[: len(weight)])
+        return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        grad_x, grad_weight = ctx.saved_tensors
-        scale = grad.view(1)  # With a dimension, it makes a bfloat16 product float32.
-        return grad_x * scale, grad_weight * scale, None, None
+        grad_x, scales, grad_weight = ctx.saved_tensors
+        return grad_x * (scales * grad)[:, None], grad_weight * grad, None, None
 
 
 def _padded(weight: Tensor) -> Tensor:

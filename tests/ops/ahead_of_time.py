@@ -106,8 +106,8 @@ def hyena_filter(length, inputs, width):
 def between_layers(width):
     """The ops that pad a mixer's input, normalise it, make its modes and take a model's loss."""
     x, branch, on = empty(BATCH, 61, width), empty(BATCH, 61, width, dtype=BF16), "triton"
-    logits, targets = torch.empty(BATCH, width, dtype=BF16), torch.zeros(BATCH, dtype=torch.int64)
-    ops.cross_entropy(logits, targets, width - 1, backend=on)
+    rows, targets = torch.empty(BATCH, width, dtype=BF16), torch.zeros(BATCH, dtype=torch.int64)
+    ops.cross_entropy(rows, torch.empty(320, width, dtype=BF16), targets, 300, backend=on)
     modes = empty(CHANNELS), empty(CHANNELS, 32), empty(CHANNELS, 32), empty(CHANNELS, 32, 2)
     return (
         ops.padding(x, torch.zeros(BATCH, 61, dtype=torch.int64), 64, BF16, backend=on),

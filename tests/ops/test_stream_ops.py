@@ -41,6 +41,19 @@ def test_add_norm(backend, shape, dtypes, half):
         assert_matches(got[:outputs], want[:outputs], trained, TOLERANCE[half])
 
 
+def test_add_norm_keeps_only_a_bfloat16_norm_even_if_weights_are_zero(monkeypatch):
+    # The interpreter cannot compute in bfloat16, but it can load it, and store it truncated.
+    monkeypatch.setattr("hyenakit.ops.runtime.triton_support.refusal", lambda *_: None)
+    x, branch, weight, kept = draw(9, 96), draw(9, 96), draw(96), []
+    weight.data[:8] = torch.tensor([0.0, 1e-30, -1e-30, 1e-6]).repeat(2)
+    total = x.double() + branch.double()
+    want = total * (total.square().mean(-1, keepdim=True) + 0.01).rsqrt() * weight, total
+    with torch.autograd.graph.saved_tensors_hooks(lambda y: kept.append(y) or y, lambda y: y):
+        got = run(ops.add_norm, "triton", x, branch, weight, 0.01, torch.bfloat16)
+    assert [y.dtype for y in kept if y.numel() == x.numel()] == [torch.bfloat16]
+    assert_matches(got, want, [x, branch, weight], TOLERANCE[torch.bfloat16])
+
+
 @pytest.mark.parametrize("modes", [1, 3, 32])
 def test_ssm_modes(backend, modes):
     given = draw(5, scale=3), draw(5, modes), draw(5, modes, scale=50), draw(5, modes, 2)
@@ -52,16 +65,25 @@ def test_ssm_modes(backend, modes):
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-@pytest.mark.parametrize(("classes", "columns"), [(1, 64), (300, 320), (256, 256), (8200, 8256)])
-def test_cross_entropy(backend, classes, columns, dtype):
-    logits = draw(4, columns, scale=5, dtype=dtype).detach()
-    logits[:, classes:] = torch.nan
-    targets = torch.tensor([0, -100, classes - 1, classes // 2], device=DEVICE)
-    wide = logits[:, :classes].double().requires_grad_()
-    want = F.cross_entropy(wide, targets, reduction="none")
-    [want_grad] = torch.autograd.grad(want.sum(), wide)
-    losses, grad = run(ops.cross_entropy, backend, logits, targets, classes)
-    assert relative_error(losses, want) < TOLERANCE[torch.float32]
-    assert relative_error(grad, F.pad(want_grad, (0, columns - classes))) < TOLERANCE[dtype]
-    assert not grad[1].any()
+@pytest.mark.parametrize(("classes", "columns"), [(1, 64), (300, 320), (100, 384), (16400, 16448)])
+@pytest.mark.parametrize("offset", [0, -5, 200, -200])  # Of every logit in some rows.
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter reports infinities.
+def test_cross_entropy(backend, offset, classes, columns, dtype):
+    rows, width = (3, 8) if classes > 1000 else (70, 75)
+    x, weight = draw(rows, width, dtype=dtype), draw(columns, width, scale=0.1, dtype=dtype)
+    x, weight = x.detach(), weight.detach()
+    x[:, 0], weight[:, 0], weight[classes:] = offset, 1, torch.nan
+    x[40:, 0] = 0
+    targets = torch.randint(classes, (rows,), device=DEVICE)
+    targets[:3] = torch.tensor([0, -100, classes - 1])
+    logits = (x.double() @ weight[:classes].double().T).requires_grad_()
+    if backend == "reference":  # It rounds the logits, as a plain head does.
+        logits.data = (x @ weight.T)[:, :classes].double()
+    want = F.cross_entropy(logits, targets, reduction="none")
+    [want_grad] = torch.autograd.grad(want.sum(), logits)
+    losses, grad, scales = run(ops.cross_entropy, backend, x, weight, targets, classes)
+    assert (losses - want).abs().max() < 1e-6 * (20 + abs(offset))
+    error = grad * scales[:, None] - F.pad(want_grad, (0, columns - classes))
+    assert error.norm() < TOLERANCE[dtype] * max(want_grad.norm(), 1)
+    assert losses[1] == scales[1] == 0
     assert not grad[:, classes:].any()

@@ -5,6 +5,9 @@
 
 Memory bounds both. Each tensor crosses the bus once, in the dtype that its reader needs, so the
 branch's gradient is grad_x written a second time.
+
+With RECOVER the backward pass finds `unit` from a bfloat16 `normed`, which the next layer keeps
+anyway, so training does not keep the float32 sum. A weight of zero then counts as a tiny one.
 """
 
 import triton
@@ -12,6 +15,8 @@ import triton.language as tl
 
 from hyenakit.ops.device.gemm.operands import Matrix
 from hyenakit.ops.device.gemm.tiles import load, store
+
+_TINY = tl.constexpr(2.0**-70)
 
 
 @triton.jit
@@ -27,8 +32,9 @@ def _store_rows(x: tl.tensor, tile: tl.tuple, values: tl.tensor) -> None:
 
 
 @triton.jit
-def _inverse_rms(values: tl.tensor, width: int, eps: float) -> tl.tensor:
-    return tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
+def _gain(weight: tl.tensor, width: int, WIDTH: tl.constexpr, RECOVER: tl.constexpr) -> tl.tensor:
+    gain = _rows(weight, (0, 1, width), 1, WIDTH)
+    return tl.where(tl.abs(gain) < _TINY, _TINY, gain) if RECOVER else gain
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -38,24 +44,30 @@ def norm_forward(
     weight: tl.tensor,
     summed: tl.tensor | None,
     normed: tl.tensor,
+    scales: tl.tensor,
     rows: int,
     width: int,
     eps: float,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    RECOVER: tl.constexpr,
 ) -> None:
-    tile = tl.program_id(0) * ROWS, rows, width
+    """`scales` gets each row's 1 / rms."""
+    top = tl.program_id(0) * ROWS
+    tile = top, rows, width
     values = _rows(x, tile, ROWS, WIDTH)
     if branch is not None:
         values = (values + _rows(branch, tile, ROWS, WIDTH)).to(x.dtype.element_ty).to(tl.float32)
         _store_rows(summed, tile, values)
-    gain = _rows(weight, (0, 1, width), 1, WIDTH)
-    _store_rows(normed, tile, values * _inverse_rms(values, width, eps) * gain)
+    scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
+    _store_rows(normed, tile, values * scale * _gain(weight, width, WIDTH, RECOVER))
+    _store_rows(scales, (top, rows, 1), scale)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def norm_backward(
-    summed: tl.tensor,
+    kept: tl.tensor,
+    scales: tl.tensor,
     weight: tl.tensor,
     grad_summed: tl.tensor | None,
     grad_normed: tl.tensor,
@@ -64,20 +76,20 @@ def norm_backward(
     grad_weights: tl.tensor,
     rows: int,
     width: int,
-    eps: float,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    RECOVER: tl.constexpr,
 ) -> None:
     """`grad_weights` is (programs, width): each program's share of the weight's gradient."""
-    gain, total = _rows(weight, (0, 1, width), 1, WIDTH), tl.zeros((ROWS, WIDTH), tl.float32)
+    gain, total = _gain(weight, width, WIDTH, RECOVER), tl.zeros((ROWS, WIDTH), tl.float32)
     for top in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         tile = top, rows, width
-        values, grad = _rows(summed, tile, ROWS, WIDTH), _rows(grad_normed, tile, ROWS, WIDTH)
+        values, grad = _rows(kept, tile, ROWS, WIDTH), _rows(grad_normed, tile, ROWS, WIDTH)
         passed_on = tl.zeros_like(grad)
         if grad_summed is not None:
             passed_on = _rows(grad_summed, tile, ROWS, WIDTH)
-        scale = _inverse_rms(values, width, eps)
-        unit = tl.where(top + tl.arange(0, ROWS)[:, None] < rows, values * scale, 0.0)
+        scale = _rows(scales, (top, rows, 1), ROWS, 1)
+        unit = values * (1 / gain if RECOVER else scale)
         total += grad * unit
         grad *= gain
         passed_on += (grad - unit * (tl.sum(grad * unit, 1, keep_dims=True) / width)) * scale

@@ -41,79 +41,87 @@ class _AddNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        normed, *added = _forward(x, branch, weight, eps, dtype)
+        normed, scales, *added = _forward(x, branch, weight, eps, dtype)
         stream = added[0] if added else x.view_as(x)
-        ctx.save_for_backward(stream, weight)
+        ctx.save_for_backward(normed if _recovers(x.dtype, dtype) else stream, scales, weight)
         ctx.set_materialize_grads(False)  # After the last block, nothing reads the stream.
-        ctx.eps, ctx.branch_dtype = eps, None if branch is None else branch.dtype
+        ctx.dtypes = x.dtype, None if branch is None else branch.dtype
         return normed, stream
 
     @staticmethod
     def backward(ctx: Any, grad_normed: Any, grad_stream: Any) -> tuple[Tensor | None, ...]:
-        (stream, weight), dtype = ctx.saved_tensors, ctx.branch_dtype
+        dtype, branch_dtype = ctx.dtypes
         if grad_normed is None:
-            return grad_stream, None if dtype is None else grad_stream, None, None, None
+            return grad_stream, None if branch_dtype is None else grad_stream, None, None, None
         grads = grad_normed.contiguous(), None if grad_stream is None else grad_stream.contiguous()
         grad_weight, *grad_xs = _backward(
-            stream, weight, *grads, ctx.eps, None if dtype == stream.dtype else dtype
+            *ctx.saved_tensors, *grads, dtype, None if branch_dtype == dtype else branch_dtype
         )
-        return grad_xs[0], None if dtype is None else grad_xs[-1], grad_weight, None, None
+        return grad_xs[0], None if branch_dtype is None else grad_xs[-1], grad_weight, None, None
+
+
+def _recovers(stream: torch.dtype, normed: torch.dtype) -> bool:
+    """Whether the backward pass reads the norm in place of the stream. It needs the range."""
+    return stream == torch.float32 and normed == torch.bfloat16
 
 
 @operator("add_norm")
 def _forward(
     x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
 ) -> list[Tensor]:
-    """The norm and, if there is a branch, the stream."""
+    """The norm, each row's scale and, if there is a branch, the stream."""
     from hyenakit.ops.add_norm.kernels import norm_forward
 
-    normed, stream, *_ = *(outputs := _empty_outputs(x, branch, weight, eps, dtype)), None
-    tiles, options = _tiles(x)
-    launch(norm_forward, tiles, x.device, x, branch, weight, stream, normed, eps=eps, **options)
+    normed, scales, stream, *_ = *(outputs := _empty_outputs(x, branch, weight, eps, dtype)), None
+    tiles, options = _tiles(x, _recovers(x.dtype, dtype))
+    tensors = x, branch, weight, stream, normed, scales
+    launch(norm_forward, tiles, x.device, *tensors, eps=eps, **options)
     return outputs
 
 
 @_forward.register_fake
 def _empty_outputs(x: Tensor, branch: Any, weight: Any, eps: float, dtype: Any) -> list[Tensor]:
-    return pack(
-        [x.new_empty(x.shape, dtype=dtype), None if branch is None else x.new_empty(x.shape)]
-    )
+    scales = x.new_empty(x.shape[:-1], dtype=torch.float32)
+    stream = None if branch is None else x.new_empty(x.shape)
+    return pack([x.new_empty(x.shape, dtype=dtype), scales, stream])
 
 
 @operator("add_norm_backward")
 def _backward(
-    x: Tensor,
+    kept: Tensor,
+    scales: Tensor,
     weight: Tensor,
     grad_normed: Tensor,
     grad_stream: Tensor | None,
-    eps: float,
+    dtype: torch.dtype,
     branch_dtype: torch.dtype | None,
 ) -> list[Tensor]:
     """The gradients of the weight and x, and the latter again in any `branch_dtype`."""
     from hyenakit.ops.add_norm.kernels import norm_backward
     from hyenakit.ops.device.gemm.partial_sums import sum_parts
 
-    grads = _empty_grads(x, weight, branch_dtype)
-    (grad_weight, grad_x, grad_branch, *_), (tiles, options) = (*grads, None), _tiles(x)
-    wave = card(x.device).processors * ceil_div(_WARPS_PER_PROCESSOR, options["num_warps"])
-    parts = x.new_empty(min(tiles, wave), len(weight), dtype=torch.float32)
-    tensors = x, weight, grad_stream, grad_normed, grad_x, grad_branch, parts
-    launch(norm_backward, len(parts), x.device, *tensors, eps=eps, **options)
+    grads = _empty_grads(kept, scales, weight, dtype, branch_dtype)
+    grad_weight, grad_x, grad_branch, *_ = *grads, None
+    tiles, options = _tiles(kept, _recovers(dtype, kept.dtype))
+    wave = card(kept.device).processors * ceil_div(_WARPS_PER_PROCESSOR, options["num_warps"])
+    parts = scales.new_empty(min(tiles, wave), len(weight))
+    tensors = kept, scales, weight, grad_stream, grad_normed, grad_x, grad_branch, parts
+    launch(norm_backward, len(parts), kept.device, *tensors, **options)
     sum_parts(parts, grad_weight)
     return grads
 
 
 @_backward.register_fake
-def _empty_grads(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
-    again = None if rest[-1] is None else x.new_empty(x.shape, dtype=rest[-1])
-    return pack([weight.new_empty(weight.shape), x.new_empty(x.shape), again])
+def _empty_grads(kept: Tensor, scales: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
+    grad_xs = [kept.new_empty(kept.shape, dtype=dtype) for dtype in rest[-2:] if dtype is not None]
+    return [weight.new_empty(weight.shape), *grad_xs]
 
 
-def _tiles(x: Tensor) -> tuple[int, dict[str, int]]:
+def _tiles(x: Tensor, recover: bool) -> tuple[int, dict[str, int]]:
     """How many there are, and the kernels' sizes and options."""
     rows, width = x.numel() // x.shape[-1], x.shape[-1]
     padded = max(1 << (width - 1).bit_length(), 2)
     height = ceil_div(_TILE, padded)
     warps = min(height * padded // (32 * _PER_THREAD), 32)
     sizes = {"rows": rows, "width": width, "ROWS": height, "WIDTH": padded}
-    return ceil_div(rows, height), sizes | {"num_warps": warps}
+    return ceil_div(rows, height), sizes | {"RECOVER": recover, "num_warps": warps}

@@ -1,4 +1,4 @@
-"""The loss over a vocabulary with its gradient. The trainer calls this op; it is not public."""
+"""A linear head's loss with its gradient. The trainer calls this op; it is not public."""
 
 from torch import Tensor
 
@@ -7,14 +7,15 @@ from hyenakit.ops.runtime.dispatch import Backend, Op
 
 
 def cross_entropy(
-    logits: Tensor, targets: Tensor, classes: int, *, backend: str = "auto"
-) -> tuple[Tensor, Tensor]:
-    """Each row's float32 loss, and its gradient softmax(logits) - one_hot(targets).
+    x: Tensor, weight: Tensor, targets: Tensor, classes: int, *, backend: str = "auto"
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's float32 loss on the logits `x @ weight.T`, and their gradient in two factors.
 
-    Only the first `classes` columns of the (rows, columns) logits count; the rest are padding.
-    A row whose target is negative gives zeros. Neither result is differentiable.
+    The (rows, columns) one, times each row's float32 scale, is softmax(logits) - one_hot(targets).
+    Only the first `classes` columns count; the rest are padding. A row whose target is negative
+    has a loss and a scale of zero. No result is differentiable.
     """
-    return _OP(backend, logits, targets, classes)
+    return _OP(backend, x, weight, targets, classes)
 
 
 _OP = Op(

@@ -36,6 +36,10 @@ def column_major(matrix: Tensor) -> bool:
     return matrix.stride(0) == 1 and matrix.stride(1) > 1
 
 
+def by_pointer(matrix: Tensor) -> Matrix:
+    return Matrix(matrix, len(matrix), matrix.shape[1], matrix.stride(0))
+
+
 def operand(matrix: Tensor, *tile: int, transposed: bool = False, parts: int = 1) -> Any:
     """`matrix` or its transpose, for a kernel that loads or stores `tile` (rows, columns) at once.
 
@@ -49,7 +53,7 @@ def operand(matrix: Tensor, *tile: int, transposed: bool = False, parts: int = 1
         matrix, tile = matrix.T, tile[::-1]
     matrix = aligned(matrix)
     if not card(matrix.device).large_tiles:
-        return Matrix(matrix, len(matrix), matrix.shape[1], matrix.stride(0))
+        return by_pointer(matrix)
     (rows, columns), stride = matrix.shape, matrix.stride(0)
     if parts == 1:
         return TensorDescriptor(matrix, [rows, columns], [stride, 1], list(tile))
