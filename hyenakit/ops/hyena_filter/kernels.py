@@ -4,6 +4,7 @@ A program takes BLOCK lags through the network as a (BLOCK, WIDTH) tile, then lo
 readout's rows, so the taps are written once and the window never is. The backward pass reads
 their gradient twice: summed over rows for the network, and over lags for the readout. Each
 product is three TF32 products, which is as accurate as float32, and those bound the speed.
+The loops over layers are not unrolled, since each product takes a second or two to compile.
 """
 
 from typing import NamedTuple
@@ -62,16 +63,24 @@ def _unit_values(vector: tl.tensor, net: Network, WIDTH: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _weight_block(
-    net: Network, LAYER: tl.constexpr, FAN_IN: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tuple:
-    fan_in = net.inputs if LAYER == 0 else net.width
-    return _block(tl.arange(0, WIDTH), tl.arange(0, FAN_IN), net.width, fan_in)
+def _of_layer(pointers: tl.tuple, layer: int) -> tl.tensor:
+    chosen = pointers[0]
+    for index in tl.static_range(1, len(pointers)):
+        if layer == index:
+            chosen = pointers[index]
+    return chosen
 
 
 @triton.jit
-def _features(net: Network, lags: tl.tensor, length: int, INPUTS: tl.constexpr) -> tl.tensor:
-    return _load(net.features, _block(lags, tl.arange(0, INPUTS), length, net.inputs))
+def _weight_block(net: Network, layer: int, WIDTH: tl.constexpr) -> tl.tuple:
+    """And the weight's size."""
+    fan_in, units = tl.where(layer == 0, net.inputs, net.width), tl.arange(0, WIDTH)
+    return _block(units, units, net.width, fan_in), net.width * fan_in
+
+
+@triton.jit
+def _features(net: Network, lags: tl.tensor, length: int, WIDTH: tl.constexpr) -> tl.tensor:
+    return _load(net.features, _block(lags, tl.arange(0, WIDTH), length, net.inputs))
 
 
 @triton.jit
@@ -99,18 +108,15 @@ def filter_forward(
     k: tl.tensor,
     kept: tl.tensor,
     length: int,
-    INPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """Write the taps `k`; and to `kept`, each sine's argument and the last layer's output."""
     lags = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    hidden, frequency = (
-        _features(net, lags, length, INPUTS),
-        _unit_values(net.frequency, net, WIDTH),
-    )
-    for layer in tl.static_range(len(net.weights)):
-        weight = _load(net.weights[layer], _weight_block(net, layer, hidden.shape[1], WIDTH))
-        sums = _dot(hidden, weight.T) + _unit_values(net.biases[layer], net, WIDTH)
+    hidden = _features(net, lags, length, WIDTH)
+    frequency = _unit_values(net.frequency, net, WIDTH)
+    for layer in tl.range(len(net.weights), num_stages=1):
+        weight = _load(_of_layer(net.weights, layer), _weight_block(net, layer, WIDTH)[0])
+        sums = _dot(hidden, weight.T) + _unit_values(_of_layer(net.biases, layer), net, WIDTH)
         _store(kept, _plane(net, layer, lags, length, WIDTH), sums.T)
         hidden = cos_sin(frequency / TURN * sums)[1]
     _store(kept, _plane(net, len(net.weights), lags, length, WIDTH), hidden.T)
@@ -156,7 +162,6 @@ def network_grad(
     grads: tl.tensor,
     length: int,
     size: int,
-    INPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """Each program fills `size` of `grads`: weight and bias from the last layer back, frequency."""
@@ -170,22 +175,20 @@ def network_grad(
     frequency = _unit_values(net.frequency, net, WIDTH)
     grad_frequency = tl.zeros((WIDTH,), tl.float32)
     grads += tl.program_id(0).to(tl.int64) * size
-    sums = _load(kept, _plane(net, len(net.weights) - 1, lags, length, WIDTH)).T
-    slope = cos_sin(frequency / TURN * sums)[0]
-    for layer in tl.static_range(len(net.weights) - 1, -1, -1):
-        grad *= slope
+    for step in tl.range(len(net.weights), num_stages=1):
+        layer = len(net.weights) - 1 - step
+        sums = _load(kept, _plane(net, layer, lags, length, WIDTH)).T
+        grad *= cos_sin(frequency / TURN * sums)[0]
         grad_frequency += tl.sum(grad * sums, 0)
         grad *= frequency
         if layer > 0:
-            sums = _load(kept, _plane(net, layer - 1, lags, length, WIDTH)).T
-            slope, hidden = cos_sin(frequency / TURN * sums)
+            before = _load(kept, _plane(net, layer - 1, lags, length, WIDTH)).T
+            hidden = cos_sin(frequency / TURN * before)[1]
         else:
-            hidden = _features(net, lags, length, INPUTS)
-        block = _weight_block(net, layer, hidden.shape[1], WIDTH)
+            hidden = _features(net, lags, length, WIDTH)
+        block, count = _weight_block(net, layer, WIDTH)
         _store(grads, block, _dot(grad.T, hidden))
-        grads += net.width * (net.inputs if layer == 0 else net.width)
-        tl.store(grads + units, tl.sum(grad, 0), mask=units < net.width)
-        grads += net.width
-        if layer > 0:
-            grad = _dot(grad, _load(net.weights[layer], block))
+        tl.store(grads + count + units, tl.sum(grad, 0), mask=units < net.width)
+        grads += count + net.width
+        grad = _dot(grad, _load(_of_layer(net.weights, layer), block))
     tl.store(grads + units, grad_frequency, mask=units < net.width)

@@ -13,7 +13,7 @@ from hyenakit.ops.runtime.operators import operator
 
 MAX_WIDTH = 64
 _FEWEST_STEPS = 8
-_OPTIONS = {"num_warps": 4, "num_stages": 2}
+_OPTIONS = {"WIDTH": MAX_WIDTH, "num_warps": 4, "num_stages": 2}
 
 
 def refuses(
@@ -57,16 +57,14 @@ def _network(
     decay: Tensor,
     gain: Tensor,
     shift: float,
-) -> tuple[Any, int, int]:
-    """The kernels' operands, and the padded number of inputs and width."""
+) -> Any:
     from hyenakit.ops.hyena_filter.kernels import Network
 
     *layers, frequency = (x.contiguous() for x in parameters)
     weights, biases = tuple(layers[-2::-2]), tuple(layers[::-2])
     (rows, width), inputs = readout.shape, features.shape[1]
     tensors = features.contiguous(), weights, biases, frequency, readout.contiguous()
-    network = Network(*tensors, decay.contiguous(), gain.contiguous(), shift, inputs, width, rows)
-    return network, 16 if inputs <= 16 else MAX_WIDTH, MAX_WIDTH
+    return Network(*tensors, decay.contiguous(), gain.contiguous(), shift, inputs, width, rows)
 
 
 @operator("hyena_filter")
@@ -82,10 +80,10 @@ def _forward(
     from hyenakit.ops.hyena_filter import kernels
 
     k, kept = _empty_outputs(features, readout, parameters)
-    network, *padded = _network(features, readout, parameters, decay, gain, shift)
+    network = _network(features, readout, parameters, decay, gain, shift)
     length = len(features)
     blocks = ceil_div(length, kernels.BLOCK.value)
-    launch(kernels.filter_forward, blocks, k.device, network, k, kept, length, *padded, **_OPTIONS)
+    launch(kernels.filter_forward, blocks, k.device, network, k, kept, length, **_OPTIONS)
     return k, kept
 
 
@@ -94,9 +92,8 @@ def _empty_outputs(
     features: Tensor, readout: Tensor, parameters: list[Tensor], *_: Any
 ) -> tuple[Tensor, Tensor]:
     (rows, width), length = readout.shape, features.shape[0]
-    return readout.new_empty(rows, length), readout.new_empty(
-        len(parameters) // 2 + 1, width, length
-    )
+    planes = len(parameters) // 2 + 1
+    return readout.new_empty(rows, length), readout.new_empty(planes, width, length)
 
 
 @operator("hyena_filter_backward")
@@ -114,18 +111,18 @@ def _backward(
     from hyenakit.ops.device.gemm.partial_sums import summed
     from hyenakit.ops.hyena_filter import kernels
 
-    network, inputs, width = _network(features, readout, parameters, decay, gain, shift)
+    network = _network(features, readout, parameters, decay, gain, shift)
     grad_k, device = grad_k.contiguous(), kept.device
     length, block = len(features), kernels.BLOCK.value
     blocks, row_blocks = ceil_div(length, block), ceil_div(len(readout), block)
 
     steps = steps_per_program(blocks, row_blocks, _FEWEST_STEPS, device)
     readouts = readout.new_empty(ceil_div(blocks, steps), *readout.shape)
-    operands: tuple[Any, ...] = network, grad_k, kept[-1], readouts, length, steps * block, width
+    operands: tuple[Any, ...] = network, grad_k, kept[-1], readouts, length, steps * block
     launch(kernels.readout_grad, len(readouts) * row_blocks, device, *operands, **_OPTIONS)
 
     grads = readout.new_empty(blocks, sum(x.numel() for x in parameters))
-    operands = network, grad_k, kept, grads, length, grads.shape[1], inputs, width
+    operands = network, grad_k, kept, grads, length, grads.shape[1]
     launch(kernels.network_grad, blocks, device, *operands, **_OPTIONS)
     return summed(readouts), summed(grads)
 
