@@ -14,13 +14,14 @@ from hyenakit.models.backbone import Factory
 
 WIDTH, BATCH, ROUND = 1024, 7, 64
 RAGGED = (197, 1001, 2045, 8191)
+LIMIT = 8193  # `score` takes one more token than it reads.
 SWEEP = sorted({*range(131, 8192, 211), *(2**n + 1 for n in range(8, 13)), *RAGGED, 8192})
 SWEPT = ("H3", "Hyena", "HyenaSE")
 MIXERS: dict[str, Factory] = {
     "H3": layers.H3,
     "S4D": layers.S4D,
-    "Hyena": partial(layers.Hyena, max_length=8192),
-    "Hyena, both ways": partial(layers.Hyena, max_length=8192, causal=False),
+    "Hyena": partial(layers.Hyena, max_length=LIMIT),
+    "Hyena, both ways": partial(layers.Hyena, max_length=LIMIT, causal=False),
     "HyenaSE": layers.HyenaSE,
     "HyenaMR": layers.HyenaMR,
     "HyenaLI": layers.HyenaLI,

@@ -18,14 +18,15 @@ from hyenakit.ops.runtime.usage import record_backends
 from tests.support import DEVICE, relative_error
 
 WIDTH, LENGTH, MAX_LENGTH = 16, 37, 4096
-GATED, LONG, MODAL = {"projection", "fir_conv"}, {"hyena_filter", "fft_conv"}, {"modal_conv"}
+GATED, LONG = {"projection", "fir_conv", "linear"}, {"hyena_filter", "fft_conv"}
+MODAL, SSM = {"modal_conv"}, {"ssm_modes", "modal_conv"}
 hyena = partial(layers.Hyena, max_length=MAX_LENGTH)
 
 # name: (factory, the ops it calls, the positions that an input affects)
 LAYERS = {
-    "h3": (layers.H3, GATED | MODAL, "later"),
-    "h3-heads": (partial(layers.H3, d_state=16, head_dim=8), GATED | MODAL, "later"),
-    "s4d": (layers.S4D, MODAL, "later"),
+    "h3": (layers.H3, GATED | SSM, "later"),
+    "h3-heads": (partial(layers.H3, d_state=16, head_dim=8), GATED | SSM, "later"),
+    "s4d": (layers.S4D, SSM | {"linear"}, "later"),
     "hyena": (hyena, GATED | LONG, "later"),
     "hyena-bidirectional": (partial(hyena, order=3, causal=False), GATED | LONG, "all"),
     "hyena-se": (partial(layers.HyenaSE, groups=4), GATED, "later"),

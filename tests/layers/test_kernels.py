@@ -38,7 +38,8 @@ def half(name, batch, length):
 def on_triton():
     with torch.no_grad(), record_backends() as used:
         yield
-    assert set().union(*used.values()) == {"triton"}
+    used.get("ssm_modes", set()).discard("reference")  # `init_state` asks it for their shape.
+    assert {frozenset(names) for names in used.values()} == {frozenset({"triton"})}
 
 
 def assert_each_row_alone(layer, x, y, mask):
@@ -144,4 +145,5 @@ def test_a_backend_of_your_own_takes_the_steps_too(monkeypatch):
     layers.set_backend(layer, {"modal_conv": "own", "fir_conv": "triton"})
     with torch.no_grad(), record_backends() as used:
         streamed(layer, x, [1])
-    assert used == {"modal_conv": {"own"}, "fir_step": {"triton"}}
+    assert (used["modal_conv"], used["fir_step"]) == ({"own"}, {"triton"})
+    assert "modal_step" not in used

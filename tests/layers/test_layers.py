@@ -103,7 +103,7 @@ def test_set_backend_reaches_nested_layers_and_filters(monkeypatch):
             model(torch.randn(1, 5, 8))
         return {op: names == {"mine"} for op, names in used.items() if "mine" in names}
 
-    shared = {"fir_conv": False, "projection": False}  # H3 calls these too.
+    shared = dict.fromkeys(["fir_conv", "projection", "linear"], False)  # H3 calls these too.
     assert ops_on_mine() == {"fft_conv": True, "hyena_filter": True} | shared
     set_backend(model, "mine")
     called = [*shared, "modal_conv", "hyena_filter", "fft_conv", "attention", "swiglu"]
