@@ -39,7 +39,7 @@ class Loop:
             for batches in (task.train_batches, task.val_batches)
         )
         self.backends = task.try_out(self.train_shares[0].micro_batches[0], hardware)
-        self.compiles = shortcuts.compiles(task, hardware.device, processes.count)
+        self.compiles = shortcuts.compiles(task, hardware.device, processes.count, self.backends)
         self.captures = shortcuts.captures(task, hardware.device, self.backends)
 
     def trainer(

@@ -16,7 +16,7 @@ from torch import Tensor
 from hyenakit import ops
 from hyenakit.ops.runtime.precision import autocast_disabled, output_dtype
 
-CHUNK_LOGITS = 2**28
+CHUNK_LOGITS = 2**29
 ALIGNMENT = 64  # Tensor cores are several times slower on a vocabulary such as 50,257.
 
 

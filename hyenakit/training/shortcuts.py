@@ -7,25 +7,34 @@ from hyenakit.ops.runtime import triton_support
 from hyenakit.ops.runtime.dispatch import OPS
 from hyenakit.training.tasks import Task
 
-# In tokens times width times depth, for each process. Compiling takes about a minute, and the
-# passes over the residual stream that it saves then add up to more.
+# In tokens times width times depth, for each process: about 20 minutes on an H100. Compiling takes
+# one, and saves a few percent.
 WORK_WORTH_COMPILING = 10**13
 # On packed documents, the references of these read the documents' sizes on the host.
 _CONVOLUTIONS = ("fft_conv", "fir_conv", "modal_conv")
 
 
-def compiles(task: Task, device: torch.device, processes: int) -> bool:
+def compiles(
+    task: Task, device: torch.device, processes: int, backends: dict[str, set[str]]
+) -> bool:
+    """`backends` are those that a step runs on."""
     config, backbone = task.config, task.model.backbone
     if config.trainer.compile != "auto":
         return bool(config.trainer.compile)
     tokens = config.trainer.max_steps * config.data.batch_size * config.data.length
     long = tokens * backbone.d_model * backbone.depth >= WORK_WORTH_COMPILING * processes
     able = device.type == "cuda" and triton_support.unavailable(device) is None
-    return long and able and task.fixed_shapes
+    return long and able and task.fixed_shapes and not (task.only_our_code and _fused(backends))
+
+
+def _fused(backends: dict[str, set[str]]) -> bool:
+    """Whether kernels leave the compiler no pass to save. Attention's rotation is such a pass."""
+    on_references = any("reference" in names for names in backends.values())
+    return {"add_norm", "swiglu"} <= {*backends} and not (on_references or "attention" in backends)
 
 
 def captures(task: Task, device: torch.device, backends: dict[str, set[str]]) -> bool:
-    """`backends` are those that a step runs on. `true` raises if capturing is sure to fail."""
+    """`trainer.cuda_graph=true` raises if capturing is sure to fail."""
     wish, obstacle = task.config.trainer.cuda_graph, _obstacle(task, device, backends)
     if wish is True and obstacle:
         raise InputError(f"trainer.cuda_graph {obstacle}")

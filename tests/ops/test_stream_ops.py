@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from hyenakit import ops
 from tests.ops.test_layer_ops import HALF_DTYPES, assert_matches, backend, draw, run  # noqa: F401
-from tests.support import DEVICE, TOLERANCE, relative_error
+from tests.support import DEVICE, TOLERANCE
 
 # ruff: noqa: F811 (the fixture is imported)
 

@@ -88,23 +88,26 @@ def test_each_kind_of_block_is_one_graph(preset, compiler):
 
 
 @pytest.mark.parametrize(
-    ("device", "steps", "major", "can_build", "compiles"),
+    ("device", "steps", "major", "can_build", "other_op", "compiles"),
     [
-        ("cuda", 10**11, 9, True, True),
-        ("cuda", 10**5, 9, True, False),
-        ("cpu", 10**11, 9, True, False),
-        ("cuda", 10**11, 6, True, False),
-        ("cuda", 10**11, 9, False, False),
+        ("cuda", 10**11, 9, True, {"attention": {"sdpa"}}, True),
+        ("cuda", 10**11, 9, True, {"fft_conv": {"reference"}}, True),
+        ("cuda", 10**11, 9, True, {"fft_conv": {"triton"}}, False),
+        ("cuda", 10**5, 9, True, {"attention": {"sdpa"}}, False),
+        ("cpu", 10**11, 9, True, {"attention": {"sdpa"}}, False),
+        ("cuda", 10**11, 6, True, {"attention": {"sdpa"}}, False),
+        ("cuda", 10**11, 9, False, {"attention": {"sdpa"}}, False),
     ],
 )
-def test_auto_compiles_long_runs_where_it_can(
-    monkeypatch, device, steps, major, can_build, compiles
+def test_auto_compiles_long_runs_where_it_can_and_gains(
+    monkeypatch, device, steps, major, can_build, other_op, compiles
 ):
     pytest.importorskip("triton")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=major))
     monkeypatch.setattr(triton_support, "CAN_BUILD", can_build)
     task = NextToken(compose([*TINY, *ONE_BLOCK, f"trainer.max_steps={steps}"]))
-    assert shortcuts.compiles(task, torch.device(device), processes=1) == compiles
+    backends = {"add_norm": {"triton"}, "swiglu": {"cublas"}} | other_op
+    assert shortcuts.compiles(task, torch.device(device), 1, backends) == compiles
 
 
 OWN_MIXER = [f"+model.mixers.own._target_={__name__}.Unusual", "model.pattern=[own]"]
