@@ -3,7 +3,6 @@
 import argparse
 import sys
 from importlib.metadata import version
-from pathlib import Path
 
 import torch
 
@@ -21,13 +20,12 @@ from benchmarks import (
 
 MODULES = plain_loop, first_call, lengths, training, inference, suites, attention, swiglu
 SUITES = {name: suite for module in MODULES for name, suite in module.SUITES.items()}
-DOCS = Path(__file__).parent.parent / "docs"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
-    parser.add_argument("--write", action="store_true", help="update the tables and plot in docs/")
+    parser.add_argument("--write", action="store_true", help="update the tables and plots in docs/")
     args = parser.parse_args()
     if unknown := [name for name in args.suites if name not in SUITES]:
         parser.error(f"unknown suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
@@ -36,18 +34,15 @@ def main() -> None:
 
     torch.manual_seed(0)
     card = torch.cuda.get_device_name()
+    setting = f"{card}, torch {torch.__version__}, Triton {version('triton')}"
     for name in args.suites or SUITES:
         rows = []
         for row in SUITES[name]():
             rows.append(row)
             print(report.progress(row), file=sys.stderr, flush=True)  # A suite can take minutes.
-        setting = f"{card}, torch {torch.__version__}, Triton {version('triton')}"
-        text = f"`python -m benchmarks {name}` on {setting}:\n\n{report.table(rows)}"
-        print(text, end="\n\n", flush=True)
+        print(report.heading(name, setting), report.table(rows), "", sep="\n\n", flush=True)
         if args.write:
-            report.replace_section(DOCS / "performance.md", name, text)
-            if name == "layers":
-                report.plot_layers(rows, card, DOCS / "layers.png")
+            report.write(name, rows, setting)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from benchmarks.measure import Call, Peer, gpu_ms, wall_ms
+from benchmarks.measure import Call, Peer, gpu_ms
 from benchmarks.peers import OURS
 from hyenakit import ops
 
@@ -108,7 +108,6 @@ class Case:
             **problem.label,
             "causal": "yes" if self.causal else "",
             **{f"{name} ms": times.get(name, "") for name in [*SDPA_BACKENDS, "triton"]},
-            "eager ms": wall_ms(problem.training(triton)),
             "error": problem.error(triton, causal=self.causal),
             "auto picks": ops.explain("attention", *problem.qkv, causal=self.causal).chosen,
             _AUTO_COLUMN: pair["auto"] / pair["best"],
@@ -117,11 +116,12 @@ class Case:
 
 def summary(rows: list[Row]) -> Row:
     """Triton's mean speed-ups on the 48 shapes, not causal, and the worst that "auto" does."""
-    row = {_SHAPE_COLUMN: "mean speed-up of the first 48; worst of all"}
-    for column in (f"{name} ms" for name in SDPA_BACKENDS):
-        ratios = [r[column] / r["triton ms"] for r in rows[: len(SHAPES)] if r[column]]
-        row[column] = f"**{statistics.geometric_mean(ratios):.2f}x** on {len(ratios)}"
-    return row | {_AUTO_COLUMN: f"**{max(r[_AUTO_COLUMN] for r in rows):.3f}**"}
+    row = {}
+    for name in SDPA_BACKENDS:
+        timed = [r for r in rows[: len(SHAPES)] if r[f"{name} ms"]]
+        mean = statistics.geometric_mean(r[f"{name} ms"] / r["triton ms"] for r in timed)
+        row[f"over {name}"] = f"**{mean:.2f}x** on {len(timed)}"
+    return row | {f"{_AUTO_COLUMN}, at worst": f"**{max(r[_AUTO_COLUMN] for r in rows):.3f}**"}
 
 
 def against_sdpa() -> Iterator[Row]:
@@ -167,7 +167,6 @@ def against_flex() -> Iterator[Row]:
         times = problem.milliseconds(peers)
         for name, attend in peers.items():
             row: Row = {"mask": mask, "peer": name, "+ backward ms": times[name]}
-            row["eager ms"] = wall_ms(problem.training(attend))
             row["error"] = problem.error(attend, **options)
             if name == OURS:
                 row["speed-up"] = f"**{times['FlexAttention'] / times[OURS]:.2f}x**"

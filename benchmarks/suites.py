@@ -36,8 +36,7 @@ def _figures(problem: Problem, **copies: tuple[Call, Call]) -> dict[str, Row]:
         for name in forward_ms
     }
     for name, call in training.items():
-        figures[name] |= {"eager ms": wall_ms(call), "peak MiB": peak_mib(call)}
-        figures[name]["error"] = problem.error(name)
+        figures[name] |= {"peak MiB": peak_mib(call), "error": problem.error(name)}
     return figures
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.measure import Call, Peer, gpu_ms, peak_mib, wall_ms
+from benchmarks.measure import Call, Peer, gpu_ms, peak_mib
 from benchmarks.peers import OURS, Shape
 from hyenakit import ops
 
@@ -121,7 +121,7 @@ def _figures(problem: Problem, autocast: bool) -> dict[str, Row]:
     training_ms, figures = gpu_ms(training), {}
     for name, peer in problem.peers.items():
         row: Row = dict(zip(TIMES, (forward_ms[name], training_ms[name]), strict=True))
-        row |= {"eager ms": wall_ms(training[name]), "peak MiB": peak_mib(training[name])}
+        row["peak MiB"] = peak_mib(training[name])
         if not autocast:  # There, the casts of the input and the weights would count too.
             row["saved MiB"] = saved_bytes(peer.forward, peer.trained) / 2**20
         figures[name] = row | {"error": problem.error(name)}
@@ -195,8 +195,7 @@ def linear() -> Iterator[Row]:
             "column-major": column_major,
         }
         for name, row in figures.items():
-            wall = {"eager ms": wall_ms(calls[f"{name} whole"])}
-            yield case | {"peer": name} | row | wall | speed_up.get(name, {})
+            yield case | {"peer": name} | row | speed_up.get(name, {})
 
 
 SUITES: dict[str, Callable[[], Iterator[Row]]] = {

@@ -26,7 +26,6 @@ from hyenakit.training.tasks.tokens import NextToken
 
 MODELS = ("transformer", "h3", "hyena", "hybrid", "striped")
 ALSO_ON_REFERENCE = ("h3", "hyena")
-LENGTHS = (2048, 8192, 65536)
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
 SMALL_CARD_BYTES = 76 * 2**30  # An H100 has 79 GiB, and its driver and libraries take some.
 COMPILING_BYTES = 8 * 2**30  # The GPU memory to allow each process while it compiles.
@@ -128,13 +127,13 @@ def _random_data(case: Case, folder: Path) -> list[str]:
     return [f"data.path={folder / 'ids.npy'}", f"data.tokenizer={folder / 'tokenizer.json'}"]
 
 
-def cases(vocabulary: int) -> list[Case]:
-    """At each length the Transformer comes first, and a reference before its fast twin."""
+def cases(length: int, vocabulary: int = 256, references: bool = False) -> list[Case]:
+    """The Transformer comes first, and a reference before its fast twin."""
     return [
         Case(model, length, vocabulary, backend)
-        for length in LENGTHS
         for model in MODELS
-        for backend in (["reference", "auto"] if model in ALSO_ON_REFERENCE else ["auto"])
+        for backend in ("reference", "auto")
+        if backend == "auto" or (references and model in ALSO_ON_REFERENCE)
     ]
 
 
@@ -153,8 +152,8 @@ def compared(cases: Sequence[Case]) -> Iterator[Row]:
         yield row
 
 
-TRAINING = cases(256)
-LARGE_VOCABULARY = cases(50257)
+TRAINING = [*cases(2048, references=True), *cases(8192), *cases(65536)]
+LARGE_VOCABULARY = cases(2048, vocabulary=50257)
 MILLION = [
     Case(
         model,
