@@ -82,6 +82,6 @@ def running_language_model(arguments: argparse.Namespace) -> Iterator[LanguageMo
 
 def read_for(model: Model, path: Path) -> Corpus:
     corpus = read_corpus(path, Vocabulary(model.backbone.vocab_size, model.tokenizer))
-    for file in corpus.skipped:
-        print(printable(f"hyenakit: skipped {file}, which is not text"), file=sys.stderr)
+    for note in corpus.left_out:
+        print(printable(f"hyenakit: left out {note}"), file=sys.stderr)
     return corpus

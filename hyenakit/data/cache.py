@@ -11,24 +11,24 @@ from tempfile import TemporaryDirectory, gettempdir
 
 from filelock import FileLock
 
-from hyenakit.data.tokens import Vocabulary
+from hyenakit.atomic import replacing
 from hyenakit.errors import InputError
 
-VERSION = 1  # Raise it when the same files would be tokenised or stored differently.
+VERSION = 2  # Raise it when the same files would be tokenised or stored differently.
 WORTH_KEEPING_BYTES = 1 << 24
 
 
-def entry_for(path: Path, files: list[Path], vocabulary: Vocabulary) -> Path | None:
-    """The cache's folder for this state of the files, or None if they are quick to read again."""
+def entry_for(path: Path, files: list[Path], *settings: object) -> Path | None:
+    """The cache's folder for this state of the files, or None if they are quick to read again.
+
+    `settings` are all else that decides the tokens.
+    """
     stats = {str(file): file.stat() for file in files if file.is_file()}
     if sum(stat.st_size for stat in stats.values()) < WORTH_KEEPING_BYTES:
         return None
     stamps = [(os.path.relpath(file, path), s.st_size, s.st_mtime_ns) for file, s in stats.items()]
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hyenakit")
-    definition = getattr(vocabulary.tokenizer, "definition", None)
-    return (
-        root / _digest(str(path.resolve()), vocabulary.size, definition) / _digest(VERSION, stamps)
-    )
+    return root / _digest(str(path.resolve()), *settings) / _digest(VERSION, stamps)
 
 
 def _digest(*parts: object) -> str:
@@ -62,6 +62,6 @@ def _add(entry: Path, fill: Callable[[Path], None]) -> None:
             return
         for stale in entry.parent.iterdir():  # And what a killed run had begun.
             shutil.rmtree(stale, ignore_errors=True)
-        with TemporaryDirectory(dir=entry.parent) as staging:
-            fill(Path(staging))
-            Path(staging).rename(entry)
+        with replacing(entry) as staging:
+            staging.mkdir()
+            fill(staging)

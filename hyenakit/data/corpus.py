@@ -2,20 +2,23 @@
 
 import json
 import sysconfig
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from hyenakit.data import cache
-from hyenakit.data.files import reading, walk
-from hyenakit.data.formats import UnknownFormatError
-from hyenakit.data.ragged import Ragged, ragged_writer
-from hyenakit.data.records import Record, read_records
-from hyenakit.data.terminal import token_bar
-from hyenakit.data.tokens import BYTES, Vocabulary
+from hyenakit.data.files import Source, reading
+from hyenakit.data.folders import files_of, sources, walk
+from hyenakit.data.formats import AUTO, SETTING, TEXT, Format
+from hyenakit.data.ragged import Ragged, RaggedWriter, ragged_writer
+from hyenakit.data.records import Record
+from hyenakit.data.terminal import counted, token_bar
+from hyenakit.data.tokens import BYTES, Encoder, Vocabulary
 from hyenakit.errors import InputError
 
 # Installed packages, test suites and generated tables.
@@ -27,90 +30,148 @@ NOT_LIBRARY_SOURCE = {
 
 
 @dataclass(frozen=True)
+class Options:
+    """How to read: the values of `data.format` and `data.text_column`, and the end token's id."""
+
+    format: str = AUTO
+    text_column: str = "text"
+    end_token: int | None = None
+
+
+DEFAULTS = Options()
+
+
+@dataclass(frozen=True)
 class Corpus:
     """The token ids and the name of each record.
 
-    `has_documents` says that the records must be kept apart. `skipped` lists a folder's files
-    that are in no known format.
+    `has_documents` says that the records must be kept apart. `formats` counts them by format.
+    `left_out` describes the files and lines that were not read, and `warning` any doubt.
     """
 
     source: str
     records: Ragged
     names: Ragged
     has_documents: bool
-    skipped: list[Path]
+    formats: dict[str, int]
+    left_out: list[str]
+    warning: str
 
     def name(self, index: int) -> str:
         return json.loads(self.names[index].tobytes())
 
+    def summary(self) -> str:
+        kinds = (f"{title}, {counted(count, 'record')}" for title, count in self.formats.items())
+        tokens = counted(len(self.records.values), "token")
+        return f"{self.source} as {', and '.join(kinds)}: {tokens}"
 
-def read_corpus(path: Path, vocabulary: Vocabulary = BYTES, *, keep: bool = False) -> Corpus:
+
+def read_corpus(
+    path: Path, vocabulary: Vocabulary = BYTES, options: Options = DEFAULTS, *, keep: bool = False
+) -> Corpus:
     """Tokenise a file, or those under a folder. `keep` caches a large corpus for the next call."""
+    settings = vocabulary.size, getattr(vocabulary.tokenizer, "definition", None), astuple(options)
+    files = files_of(path)
     with reading(path):
-        files = list(walk(path)) if path.is_dir() else [path]
-        entry = cache.entry_for(path, files, vocabulary) if keep else None
-    return _corpus(str(path), path, files, vocabulary, entry)
+        entry = cache.entry_for(path, files, *settings) if keep else None
+    return _corpus(str(path), path, files, vocabulary, options, entry)
 
 
-def standard_library(vocabulary: Vocabulary = BYTES) -> Corpus:
+def standard_library(vocabulary: Vocabulary = BYTES, end_token: int | None = None) -> Corpus:
     """The source of the running Python's standard library: a corpus that every machine has."""
-    root = Path(sysconfig.get_path("stdlib"))
+    root, options = Path(sysconfig.get_path("stdlib")), Options("text", end_token=end_token)
     files = [file for file in walk(root, exclude=NOT_LIBRARY_SOURCE) if file.suffix == ".py"]
-    return _corpus("Python's standard library", root, files, vocabulary, None)
+    return _corpus("Python's standard library", root, files, vocabulary, options, None)
 
 
 def _corpus(
-    source: str, root: Path, files: list[Path], vocabulary: Vocabulary, entry: Path | None
+    source: str,
+    root: Path,
+    files: list[Path],
+    vocabulary: Vocabulary,
+    options: Options,
+    entry: Path | None,
 ) -> Corpus:
-    with cache.filled(entry, partial(_tokenise, root, files, vocabulary)) as folder:
+    with cache.filled(entry, partial(_tokenise, root, files, vocabulary, options)) as folder:
         notes = json.loads((folder / "notes.json").read_text())
         records = Ragged(folder / "tokens", vocabulary.dtype)
-        names = Ragged(folder / "names", np.uint8)
-    skipped = [root / file for file in notes["skipped"]]
-    return Corpus(source, records, names, notes["documents"] and len(records) > 1, skipped)
+        return Corpus(source, records, Ragged(folder / "names", np.uint8), **notes)
 
 
-def _tokenise(root: Path, files: list[Path], vocabulary: Vocabulary, folder: Path) -> None:
-    skipped: list[Path] = []
-    documents = False
+def _tokenise(
+    root: Path, files: list[Path], vocabulary: Vocabulary, options: Options, folder: Path
+) -> None:
+    encoder, formats, documents = Encoder(vocabulary), Counter[str](), options.end_token is not None
+    left_out: list[str] = []
     with (
-        ragged_writer(folder / "tokens") as add_tokens,
-        ragged_writer(folder / "names") as add_name,
+        ragged_writer(folder / "tokens") as tokens,
+        ragged_writer(folder / "names") as names,
         token_bar("reading") as advance,
     ):
-
-        def pieces(record: Record, file: Path) -> Iterator[np.ndarray]:
-            for ids in vocabulary.encode(record, file):
-                advance(len(ids))
-                yield ids
-
-        for file, record in _records(root, files, skipped):
-            add_tokens(pieces(record, file))
-            add_name([np.frombuffer(json.dumps(record.name).encode(), np.uint8)])
-            documents |= record.is_document
-    if not (folder / "tokens").stat().st_size:
-        raise InputError(_why_empty(root, skipped))
-    notes = {"documents": documents, "skipped": [str(file.relative_to(root)) for file in skipped]}
+        for source, format in sources(root, files, options.format, options.text_column, left_out):
+            for record in _records(source, format, options.format):
+                pieces = _watched(encoder.encode(record, source.path), advance)
+                for name in _write(record, pieces, tokens, options.end_token):
+                    names.extend(np.frombuffer(json.dumps(name).encode(), np.uint8))
+                    names.end_row()
+                    formats[format.title] += 1
+                documents |= record.is_document
+    if not tokens.total:
+        raise InputError(_why_empty(root, left_out))
+    notes: dict[str, Any] = {"has_documents": documents and tokens.rows > 1, "formats": formats}
+    notes |= {"left_out": left_out, "warning": encoder.warning()}
     (folder / "notes.json").write_text(json.dumps(notes))
 
 
-def _records(root: Path, files: list[Path], skipped: list[Path]) -> Iterator[tuple[Path, Record]]:
-    """Each record with its file. Only a file that was found in a folder may be skipped."""
-    for file in files:
-        if file != root and not file.is_file():
-            skipped.append(file)
-            continue
-        try:
-            yield from ((file, record) for record in read_records(file, file != root))
-        except UnknownFormatError:
-            if file == root:
-                raise
-            skipped.append(file)
+def _records(source: Source, format: Format, stated: str) -> Iterator[Record]:
+    if format.read is None:
+        raise format.refusal(source)
+    try:
+        yield from format.read(source)
+    except InputError as error:
+        if stated != AUTO or format is TEXT or format.is_named_by(source):
+            raise
+        raise InputError(
+            f"{error}\nIt starts like {format.title}. If it is something else, set {SETTING}"
+        ) from error
 
 
-def _why_empty(root: Path, skipped: list[Path]) -> str:
-    if skipped:
-        return f"{root} holds no text: only files that are not text, such as {skipped[0]}"
-    if root.is_dir():
-        return f"{root} holds no text: it is empty, hidden files aside"
-    return f"{root} is empty: it has no tokens"
+def _watched(pieces: Iterable[np.ndarray], advance: Callable[[int], None]) -> Iterator[np.ndarray]:
+    for ids in pieces:
+        advance(len(ids))
+        yield ids
+
+
+def _write(
+    record: Record, pieces: Iterable[np.ndarray], tokens: RaggedWriter, end: int | None
+) -> Iterator[str]:
+    """Write a record as one row or several, and give each row's name.
+
+    A whole file is cut after each `end` in it. Text that does not close with one is given one.
+    """
+    cuts, last = 0, None
+    for ids in pieces:
+        if end is not None and not record.is_document:
+            *documents, ids = np.split(ids, np.flatnonzero(ids == end) + 1)
+            for document in documents:
+                tokens.extend(document)
+                tokens.end_row()
+                cuts, last = cuts + 1, None
+                yield f"{record.name}:{cuts}"
+        tokens.extend(ids)
+        last = ids[-1] if len(ids) else last
+    runs_on = isinstance(record.content, np.ndarray) and not record.is_document  # As a shard does.
+    if end is not None and last is not None and last != end and not runs_on:
+        tokens.extend(np.array([end], last.dtype))
+    if last is not None or not cuts:
+        tokens.end_row()
+        yield f"{record.name}:{cuts + 1}" if cuts else record.name
+
+
+def _why_empty(root: Path, left_out: list[str]) -> str:
+    if not root.is_dir():
+        return f"{root} is empty: it has no tokens"
+    if left_out:
+        listing = "; ".join(left_out)
+        return f"{root} holds nothing that we read ({listing}). Name a file, or set {SETTING}"
+    return f"{root} holds no text: it is empty, hidden files aside"

@@ -1,8 +1,9 @@
 """Rows of different lengths, kept on disk and memory-mapped."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,18 +23,24 @@ class Ragged:
         return self.values[self.offsets[index] : self.offsets[index + 1]]
 
 
+class RaggedWriter:
+    """Writes the rows of a `Ragged`, each in as many pieces as it comes in."""
+
+    def __init__(self, values: BinaryIO, offsets: BinaryIO) -> None:
+        self._values, self._offsets = values, offsets
+        self.rows, self.total = -1, 0
+        self.end_row()  # The first offset is 0.
+
+    def extend(self, piece: np.ndarray) -> None:
+        self._values.write(piece.tobytes())
+        self.total += len(piece)
+
+    def end_row(self) -> None:
+        self._offsets.write(np.int64(self.total).tobytes())
+        self.rows += 1
+
+
 @contextmanager
-def ragged_writer(path: Path) -> Iterator[Callable[[Iterable[np.ndarray]], None]]:
-    """A function that appends one row, given in pieces."""
+def ragged_writer(path: Path) -> Iterator[RaggedWriter]:
     with path.open("wb") as values, path.with_suffix(".offsets").open("wb") as offsets:
-        total = 0
-
-        def append(pieces: Iterable[np.ndarray]) -> None:
-            nonlocal total
-            for piece in pieces:
-                values.write(piece.tobytes())
-                total += len(piece)
-            offsets.write(np.int64(total).tobytes())
-
-        append([])  # The first offset is 0.
-        yield append
+        yield RaggedWriter(values, offsets)

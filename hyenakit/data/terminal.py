@@ -35,3 +35,7 @@ def token_bar(action: str, total: int | None = None) -> Iterator[Callable[[int],
         disable=not console.is_interactive,
     ) as bars:
         yield partial(bars.advance, bars.add_task(action, total=total))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,5 +1,6 @@
 """The file that a run resumes from. It is the same for one process, DDP and FSDP."""
 
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hyenakit.atomic import replacing
+from hyenakit.data.files import PIECE_BYTES
 from hyenakit.errors import InputError
 from hyenakit.models.saving import CHECKPOINT_FORMAT
 
@@ -35,7 +37,9 @@ class Checkpoint:
             torch.save({"format": FORMAT, "format_version": FORMAT_VERSION, **vars(self)}, file)
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
+def read_checkpoint(path: Path, *, check_tensors: bool = True) -> Checkpoint:
+    """Without `check_tensors` this is quick, but only what is not a tensor can be trusted."""
+    _check_whole(path, check_tensors)
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except UnpicklingError as error:
@@ -54,3 +58,20 @@ def read_checkpoint(path: Path) -> Checkpoint:
         return Checkpoint(**saved)
     except TypeError as error:
         raise InputError(f"{path} is damaged: it lacks the entries of a checkpoint") from error
+
+
+def _check_whole(path: Path, tensors: bool) -> None:
+    """`torch.save` writes a zip archive with checksums, which `torch.load` does not compare."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                # They are 0 after torch.serialization.set_crc32_options(False).
+                unchecked = member.CRC == 0 or ("/data/" in member.filename and not tensors)
+                with archive.open(member) as contents:
+                    while not unchecked and contents.read(PIECE_BYTES):
+                        pass
+    except (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"{path} is truncated, damaged or not a checkpoint ({error}). Nothing was changed; "
+            "restore it from a copy, or choose another output"
+        ) from error

@@ -17,7 +17,8 @@ CONFIGS = "hyenakit.configs"
 
 # Hydra's grammar rejects or rewrites ordinary names, so these values never pass through it.
 PATH_KEYS = ("data.path", "data.val_path", "data.tokenizer", "init_from", "output")
-COLUMN_KEYS = ("data.sequence_column", "data.label_column")
+NULLABLE_KEYS = (*PATH_KEYS, "data.end_token")
+COLUMN_KEYS = ("data.sequence_column", "data.label_column", "data.text_column")
 
 
 def compose(overrides: Sequence[str] = ()) -> Config:
@@ -27,8 +28,8 @@ def compose(overrides: Sequence[str] = ()) -> Config:
         key, equals, value = override.partition("=")
         if not (key and equals) and not key.startswith("~"):
             raise InputError(f"expected key=value, such as data.path=FILE, got {override!r}")
-        if (key := key.lstrip("+")) in PATH_KEYS + COLUMN_KEYS:
-            verbatim[key] = None if value == "null" and key in PATH_KEYS else value
+        if (key := key.lstrip("+")) in NULLABLE_KEYS + COLUMN_KEYS:
+            verbatim[key] = None if value == "null" and key in NULLABLE_KEYS else value
             override = f"{key}=verbatim"
         for_hydra.append(override)
     config = _typed(_compose(for_hydra))

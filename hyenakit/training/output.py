@@ -42,8 +42,11 @@ class Output:
         """The metrics, if the model after `step` steps has been saved."""
         if not all((self.folder / name).exists() for name in ("model", "metrics.json")):
             return None
-        metrics = read_json(self.folder / "metrics.json")
-        return metrics if metrics.get("step") == step else None
+        try:
+            metrics = read_json(self.folder / "metrics.json")
+        except InputError:  # The checkpoint will give them again.
+            return None
+        return metrics if metrics.get("step") == step and "val_loss" in metrics else None
 
 
 @contextmanager

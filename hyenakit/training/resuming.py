@@ -1,15 +1,34 @@
 """Whether a command continues the run that a checkpoint came from."""
 
+import os
+from dataclasses import MISSING, replace
 from typing import Any
 
+from hyenakit.data.files import local_path
+from hyenakit.data.formats import AUTO
+from hyenakit.data.formats.first_release import AS_RELEASED
 from hyenakit.errors import InputError
 from hyenakit.training import schema
-from hyenakit.training.checkpoint import Checkpoint
+from hyenakit.training.checkpoint import Checkpoint, read_checkpoint
+from hyenakit.training.output import Output
 from hyenakit.training.tasks import Task
 
 # Files may move, as they do between the scratch folders of two jobs. Their contents are compared.
 PLACES = ("data.path", "data.val_path", "data.tokenizer", "output")
 FREE_TO_CHANGE = ("optimizer.", "trainer.", "backend")
+
+
+def as_begun(config: schema.Config) -> schema.Config:
+    """The config, set to read its files as the release did if that began the run in `output`."""
+    if config.output is None or config.data.format != AUTO:
+        return config
+    path = Output(local_path(config.output)).checkpoint
+    if not os.path.exists(path):  # noqa: PTH110 (Path's own raises for a folder that is not ours)
+        return config
+    saved = read_checkpoint(path, check_tensors=False).settings
+    if saved.get("data.format", AS_RELEASED) != AS_RELEASED:
+        return config
+    return replace(config, data=replace(config.data, format=AS_RELEASED))
 
 
 def settings(config: schema.Config) -> dict[str, Any]:
@@ -26,7 +45,11 @@ def settings(config: schema.Config) -> dict[str, Any]:
 
 def check_continues(saved: Checkpoint, task: Task) -> list[str]:
     """Refuse another model or other data, and describe the changes that are allowed."""
-    before, now = saved.settings, settings(task.config)
+    now = settings(task.config)
+    later = {name: key.default for name, _, key in schema.leaves(task.config)}
+    before = {name: value for name, value in later.items() if value is not MISSING} | saved.settings
+    if saved.settings.get("data.format", AS_RELEASED) == AS_RELEASED:
+        before["data.format"] = now["data.format"]  # Any that gives the same tokens will do.
     changes = [
         f"{key} was {before.get(key, 'unset')} and is now {now.get(key, 'unset')}"
         for key in before | now

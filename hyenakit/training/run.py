@@ -9,11 +9,12 @@ from hyenakit.errors import InputError
 from hyenakit.training import report, schema
 from hyenakit.training.callbacks import Checkpoints, Losses
 from hyenakit.training.hardware import choose_hardware
-from hyenakit.training.logs import open_logs
+from hyenakit.training.logs import Logs
 from hyenakit.training.loop import Loop, lightning_session
 from hyenakit.training.output import Output, claim
 from hyenakit.training.processes import find_processes
 from hyenakit.training.progress import ProgressBar
+from hyenakit.training.resuming import as_begun
 from hyenakit.training.speed import Throughput, peak_memory
 from hyenakit.training.stopping import SaveBeforeStopping
 from hyenakit.training.tasks import TASKS
@@ -29,7 +30,7 @@ def train(config: schema.Config) -> dict[str, Any]:
     processes = find_processes(config)
     hardware, first = choose_hardware(config.trainer, processes), processes.rank == 0
     torch.manual_seed(config.seed)
-    task = TASKS[config.task](config)
+    task = TASKS[config.task](as_begun(config))
     loop = Loop(task, hardware, processes)
     metrics: dict[str, Any] = {
         "parameters": sum(parameter.numel() for parameter in task.parameters()),
@@ -84,7 +85,7 @@ def _fit(loop: Loop, output: Output, checkpoints: Checkpoints) -> None:
     with lightning_session():
         if loop.processes.rank == 0:
             watchers.append(ProgressBar(losses))
-            loggers = open_logs(output.logs, checkpoints.step)
+            loggers = [Logs(output.logs, checkpoints.step)]
         trainer = loop.trainer(output.folder, watchers, loggers, checkpoints.step)
         loop.fit(trainer)
         loop.validate(trainer)

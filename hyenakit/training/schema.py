@@ -3,10 +3,11 @@
 # ruff: noqa: RUF009 (`key` declares a field, not a default)
 
 from collections.abc import Callable, Iterator
-from dataclasses import Field, dataclass, field, fields, is_dataclass
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from math import inf
 from typing import Any
 
+from hyenakit.data.formats import AUTO, NAMES
 from hyenakit.errors import InputError
 
 Rule = tuple[str, Callable[[Any], bool]]
@@ -34,8 +35,9 @@ def one_of(*choices: str) -> Rule:
     return f"one of {', '.join(choices)}", lambda x: x in choices
 
 
-def key(meaning: str, rule: Rule | None = None) -> Any:
-    return field(metadata={"meaning": meaning, "rule": rule})
+def key(meaning: str, rule: Rule | None = None, default: Any = MISSING) -> Any:
+    """A key that the first release lacked has a `default`, for the configs written before it."""
+    return field(default=default, metadata={"meaning": meaning, "rule": rule})
 
 
 @dataclass
@@ -59,6 +61,9 @@ class Data:
     label_column: str = key("tables: the column to predict")
     header: list[str] | None = key("tables: the columns' names, if the file has no header")
     fold: int = key("tables: which val_fraction of the rows is held out", NOT_NEGATIVE)
+    format: str = key(", ".join(NAMES), one_of(*NAMES), AUTO)
+    text_column: str = key("the column or field that holds a corpus's text", default="text")
+    end_token: str | None = key("the id or text of a token that ends each document", default=None)
 
 
 @dataclass

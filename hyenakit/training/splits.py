@@ -1,7 +1,6 @@
 """A config to the tokens to train and validate on."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from hyenakit import data
 from hyenakit.data.files import local_path
@@ -16,11 +15,17 @@ class Splits:
 
 
 def read_splits(config: schema.Data, vocabulary: data.Vocabulary) -> Splits:
+    try:
+        end = None if config.end_token is None else vocabulary.id_of(str(config.end_token))
+    except ValueError as error:
+        raise InputError(f"data.end_token {error}") from error
+    options = data.Options(config.format, config.text_column, end)
+
     def whole(path: str | None) -> data.Split:
         if path is None:
-            corpus = data.standard_library(vocabulary)
+            corpus = data.standard_library(vocabulary, end)
         else:
-            corpus = data.read_corpus(local_path(path), vocabulary, keep=True)
+            corpus = data.read_corpus(local_path(path), vocabulary, options, keep=True)
         return data.Split(corpus, 0, len(corpus.records.values))
 
     train = whole(config.path)
@@ -43,15 +48,11 @@ def read_splits(config: schema.Data, vocabulary: data.Vocabulary) -> Splits:
 
 
 def describe(splits: Splits) -> dict[str, str]:
-    corpus = splits.train.corpus
-    documents = f", {len(corpus.records):,} documents" if corpus.has_documents else ""
+    train, val = splits.train.corpus, splits.val.corpus
+    corpora = [train] if val is train else [train, val]
     return {
-        "data": f"{corpus.source}{documents}: {len(splits.train):,} tokens to train on, "
-        f"{len(splits.val):,} to validate",
-        "skipped": _skipped(sorted({*corpus.skipped, *splits.val.corpus.skipped})),
+        "read": "; ".join(corpus.summary() for corpus in corpora),
+        "left out": "; ".join(note for corpus in corpora for note in corpus.left_out),
+        "warning": " ".join(f"{c.source}: {c.warning}" for c in corpora if c.warning),
+        "data": f"{len(splits.train):,} tokens to train on, {len(splits.val):,} to validate",
     }
-
-
-def _skipped(files: list[Path], shown: int = 3) -> str:
-    more = f" and {len(files) - shown} more" if len(files) > shown else ""
-    return f"not text: {', '.join(map(str, files[:shown]))}{more}" if files else ""

@@ -4,61 +4,82 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from hyenakit.data import Vocabulary
 from hyenakit.data.examples import Example, hold_out
 from hyenakit.data.files import local_path
-from hyenakit.data.table import Columns, Table, read_table
+from hyenakit.data.formats.first_release import AS_RELEASED
+from hyenakit.data.labelled import Columns, Table, read_table, upper_case_bases
+from hyenakit.data.labels import Classes, number_parser
+from hyenakit.data.terminal import counted
+from hyenakit.data.tokens import Encoder
 from hyenakit.errors import InputError
 from hyenakit.models.model import Model
 from hyenakit.training import schema
 
-ParseLabel = Callable[[str], Any]
+UPPER_CASED = "lower-case bases are read in upper case, so give the trained model upper case too"
 
 
 @dataclass(frozen=True)
 class Tables:
-    """`skipped` describes the lines that were not read. `upper_cased` is true of either table."""
+    """`notes` are named rows for the report that opens a run."""
 
     train: list[Example]
     val: list[Example]
-    skipped: list[str]
-    upper_cased: bool
+    notes: dict[str, str]
 
 
-def read_tables(
-    config: schema.Data, model: Model, train_label: ParseLabel, val_label: ParseLabel
-) -> Tables:
-    """`train_label` parses the labels of data.path, and `val_label` those of data.val_path."""
+def read_tables(config: schema.Data, model: Model, classes: Classes | None = None) -> Tables:
+    """The labels of data.path are added to `classes`. Without it, labels are numbers."""
     if config.path is None:
         raise InputError("data.path must name a CSV or TSV file of sequences and labels")
-    if (tokenizer := model.tokenizer) is None:
+    if model.tokenizer is None:
         raise InputError("the model of init_from has no tokenizer; pass data.tokenizer")
+    if config.end_token is not None:
+        raise InputError("data.end_token is for a corpus, not for a table of labels; leave it out")
     columns = Columns(config.sequence_column, config.label_column, config.header)
-    dtype = Vocabulary(model.backbone.vocab_size, tokenizer).dtype
-
-    def read(path: str, parse_label: ParseLabel) -> Table[Example]:
-        def parse(sequence: str, label: str) -> Example:
-            ids = tokenizer.encode(sequence)
-            if not 0 < len(ids) <= config.length:
-                raise ValueError(f"{len(ids):,} tokens, not from 1 to data.length={config.length}")
-            return Example(np.array(ids, dtype), parse_label(label))
-
-        return read_table(local_path(path), columns, parse)
-
-    tables = [(config.path, read(config.path, train_label))]
-    if config.val_path is None:
-        train, val = _split(tables[0][1].examples, config)
-    else:
-        tables.append((config.val_path, read(config.val_path, val_label)))
-        train, val = (table.examples for _, table in tables)
-    skipped = [
-        f"line {line} of {path}, above its header"
-        for path, table in tables
-        for line in table.title_lines
+    paths = filter(None, [config.path, config.val_path])
+    tables = [read_table(local_path(path), columns, config.format) for path in paths]
+    upper_cased = upper_case_bases(tables, config.format == AS_RELEASED)
+    number = number_parser({row.label for table in tables for row in table.rows})
+    parsers = [number, number] if classes is None else [classes.add, classes.known]
+    encoder = Encoder(Vocabulary(model.backbone.vocab_size, model.tokenizer))
+    examples = [
+        _examples(table, encoder, parse_label, config.length)
+        for table, parse_label in zip(tables, parsers, strict=False)
     ]
-    return Tables(train, val, skipped, any(table.upper_cased for _, table in tables))
+    train, val = _split(examples[0], config) if config.val_path is None else examples
+    notes = {
+        "read": "; ".join(map(_summary, tables, examples)),
+        "left out": "; ".join(note for table in tables for note in table.left_out),
+        "warning": encoder.warning(),
+        "data": f"{len(train):,} rows to train on, {len(val):,} to validate",
+        "case": UPPER_CASED if upper_cased else "",
+    }
+    return Tables(train, val, notes)
+
+
+def _examples(
+    table: Table, encoder: Encoder, parse_label: Callable[[str], Any], length: int
+) -> list[Example]:
+    longest = 0
+
+    def parse(sequence: str, label: str) -> Example:
+        nonlocal longest
+        ids = encoder.encode_text(sequence)
+        longest = max(longest, len(ids))
+        if not 0 < len(ids) <= length:
+            raise ValueError(f"{len(ids):,} tokens, not from 1 to data.length={length}")
+        return Example(ids.astype(encoder.dtype), parse_label(label))
+
+    examples = list(table.parsed(parse))
+    advice = f"The longest row has {longest:,} tokens, so set data.length={longest}"
+    table.check(*[advice] * (longest > length))
+    return examples
+
+
+def _summary(table: Table, examples: list[Example]) -> str:
+    tokens = counted(sum(len(example.ids) for example in examples), "token")
+    return f"{table.path} as {table.format}, {counted(len(examples), 'row')}: {tokens}"
 
 
 def _split(examples: list[Example], config: schema.Data) -> tuple[list[Example], list[Example]]:

@@ -1,4 +1,3 @@
-import lzma
 import os
 import subprocess
 import sys
@@ -45,12 +44,12 @@ def test_odd_paths_and_a_folder_with_binary_files_train(tmp_path, monkeypatch, c
     folder = Path("my données (1), a=b ${x} ${z")
     folder.mkdir()
     (folder / "a.txt").write_bytes(TEXT)
-    (folder / "b.xz").write_bytes(lzma.compress(TEXT))
+    (folder / "b.png").write_bytes(b"\x89PNG\0")
     output = "[out] ${y} 2024"
     assert (
         main(["train", *TINY, "model.depth=1", f"data.path=~/{folder}", f"output=~/{output}"]) == 0
     )
-    assert f"not text: {tmp_path / folder / 'b.xz'}" in capsys.readouterr().out
+    assert f"{tmp_path / folder / 'b.png'}: a binary file" in capsys.readouterr().out
     names = {path.name for path in Path(output).iterdir()}
     assert names == {"checkpoints", "logs", "model", "metrics.json"}
 

@@ -1,4 +1,3 @@
-import gzip
 import os
 import re
 from pathlib import Path
@@ -6,10 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hyenakit.data import Vocabulary, read_corpus, records
+from hyenakit.data import Vocabulary, read_corpus
+from hyenakit.data.formats import flat, sequences
 from hyenakit.errors import InputError
 from hyenakit.models.tokenizer import JsonTokenizer
-from tests.data.samples import write_tokenizer
+from tests.data.samples import PACKERS, contents, read, saved_as, write_tokenizer
 from tests.support import shared
 
 FASTA = ">chr1 première\nACGTN\nRYKM\n>empty\n>chr1\nMKV*\n"
@@ -21,71 +21,97 @@ SAVED_AS = {
     "bom": lambda text: "\ufeff" + text,
     "blank lines": lambda text: "\n" + text.replace("\n", "\n \n"),
     "spaces": lambda text: text.replace("\n", " \t\n  "),
+    "from a web page": lambda text: text.replace("  ", "\xa0 "),
     "no last newline": str.rstrip,
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
 }
-
-
-def contents(corpus):
-    return [(corpus.name(i), corpus.records[i].tobytes()) for i in range(len(corpus.records))]
-
-
-def read(path, text):
-    data = text.encode() if isinstance(text, str) else text
-    path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
-    return contents(read_corpus(path))
 
 
 @pytest.mark.parametrize("saved", SAVED_AS.values(), ids=SAVED_AS)
 def test_records_are_the_same_however_they_were_saved(tmp_path, saved):
-    for name in ["a.FA", "a.fasta.gz", "sequence.txt", "a"]:
+    for name in ["a.FA", "sequence.txt", "a"]:
         want = [("chr1", b"ACGTNRYKM"), ("empty", b""), ("chr1", b"MKV*")]
         assert read(tmp_path / name, saved(FASTA)) == want
-    for name in ["a.jsonl", "a.json.gz", "a"]:
+    for name in ["a.jsonl", "a.json", "a"]:
         names, texts = zip(*read(tmp_path / name, saved(JSON_LINES)), strict=True)
         assert (names[0], names[2], texts) == ("0", "c", ("é\u2028\n".encode(), b"", b"x"))
 
 
 def test_residues_are_upper_cased_and_every_record_has_a_name(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "PIECE_BYTES", 3)
+    monkeypatch.setattr(sequences, "PIECE_BYTES", 3)
     got = read(tmp_path / "a.fa", b">\nacgt nn\n>G\xe8ne\nAc-.")
     assert got == [("record 1", b"ACGTNN"), ("G\udce8ne", b"AC-.")]
     assert read(tmp_path / "a.jsonl", '\n{"text": "x"}') == [("line 2", b"x")]
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "> A quotation\n\nAnd some prose.\n",
-        "> Monday?\n\nYes.\n\nSee you at 12.\nAnna",
-        '{\n  "text": 1\n}\n',
-        '{"button": {"text": "OK"}}',
-    ],
-)
-def test_prose_that_opens_like_a_format_is_plain_text(tmp_path, text):
-    assert read(tmp_path / "a.md", text) == [(str(tmp_path / "a.md"), text.encode())]
-
-
-def test_fastq_gives_its_reads_without_their_qualities(tmp_path):
+@pytest.mark.parametrize("saved", SAVED_AS.values(), ids=SAVED_AS)
+def test_fastq_gives_its_reads_without_their_qualities(tmp_path, saved):
     text = "@r1 first\nacgt\n+\n@III\n@r2\nGN\n+r2\n>!\n"
-    for name, saved in [("a.fastq", text), ("a.fq.gz", SAVED_AS["crlf"](text))]:
-        assert read(tmp_path / name, saved) == [("r1", b"ACGT"), ("r2", b"GN")]
-    with pytest.raises(InputError, match="is not whole, valid FASTQ"):
+    for name in ["a.fastq", "reads.txt", "a.fa"]:
+        assert read(tmp_path / name, saved(text)) == [("r1", b"ACGT"), ("r2", b"GN")]
+    with pytest.raises(InputError, match="is not whole, valid FASTQ at line 8"):
         read(tmp_path / "a.fastq", text[:-2])
 
 
-def test_a_table_is_text_only_among_other_files(tmp_path):
-    with pytest.raises(InputError, match="is a table, which only task=classify"):
-        read(tmp_path / "a.csv", "sequence,label\n")
-    assert contents(read_corpus(tmp_path)) == [(str(tmp_path / "a.csv"), b"sequence,label\n")]
+@pytest.mark.parametrize("saved", [name for name in SAVED_AS if name != "spaces"])
+@pytest.mark.parametrize("format", ["genbank", "embl"])
+def test_an_annotated_entry_gives_its_residues_alone(tmp_path, format, saved):
+    text = saved_as(format, {"a": "ACGT" * 40, "b": "GN"}).decode()
+    got = read(tmp_path / "sequence.txt", SAVED_AS[saved](text))
+    assert got == [("a", b"ACGT" * 40), ("b", b"GN")]
 
 
-def test_a_pipe_loses_nothing():
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "message"),
+    [
+        (r"//\n$", "", "truncated: no // ends the entry at line 15"),
+        (r" +61 a.*\n", "", "at line 1: Expected sequence length 160, found 100"),
+        (r"//\n(?=L)", "", "bad entry at line 1"),
+        (r"(?<=\n)LOCUS", "LOKUS", "at line 15: no line of it starts with LOCUS"),
+        (r"ORIGIN\n +1 gn", "CONTIG      join(X1.1:1..2)", "b has no residues"),
+        (" gn", " g?", r"'\?' is not a residue"),
+    ],
+)
+def test_genbank_that_has_lost_residues_is_refused(tmp_path, pattern, replacement, message):
+    text = saved_as("genbank", {"a": "ACGT" * 40, "b": "GN"}).decode()
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / "a.gb", re.sub(pattern, replacement, text))
+
+
+@pytest.mark.parametrize("name", ["a.pro", "a.txt", "a.fa"])
+@pytest.mark.parametrize(
+    ("text", "residues"),
+    [
+        ("a title\n>p1\n;a comment\nMKV LAA\n", "MKVLAA"),
+        ("; made by a tool\n# and another\n>p1\nmkvlaa\n", "MKVLAA"),
+        (">p1\nacgtacgtac GTACGTACGT\tac\n", "ACGT" * 5 + "AC"),
+        ("> p1\nMKVLAAGIVA LLLAAG\n", "MKVLAAGIVALLLAAG"),
+        (">p1\n  1 mkvlaagiva ll\n 13 aag\n", "MKVLAAGIVALLAAG"),
+        (">p1\nACGTACGTAC GT    12\n", "ACGT" * 3),
+    ],
+)
+def test_fasta_as_people_paste_it_gives_the_residues_alone(tmp_path, name, text, residues):
+    assert read(tmp_path / name, text) == [("p1", residues.encode())]
+    titles = [f"line 1 of {tmp_path / name}, above its header"] * text.startswith("a title")
+    assert read_corpus(tmp_path / name).left_out == titles
+
+
+def test_files_that_were_joined_keep_their_records(tmp_path):
+    for format in ("fasta", "fastq", "genbank", "jsonl"):
+        part = "\ufeff".encode() + saved_as(format, {"a": "ACGT"})
+        assert read(tmp_path / "joined", part * 2) == [("a", b"ACGT")] * 2
+
+
+@pytest.mark.parametrize("packing", ["", ".gz"])
+@pytest.mark.parametrize("format", ["fasta", "parquet"])
+def test_a_pipe_loses_nothing(format, packing):
     out, into = os.pipe()
-    os.write(into, FASTA.encode())
+    os.write(into, PACKERS[packing](saved_as(format, {"a": "ACGT", "b": "GG"})))
     os.close(into)
-    names = [record.name for record in records.read_records(Path(f"/dev/fd/{out}"))]
+    got = contents(read_corpus(Path(f"/dev/fd/{out}")))
     os.close(out)
-    assert names == ["chr1", "empty", "chr1"]
+    assert got == [("a", b"ACGT"), ("b", b"GG")]
 
 
 @pytest.mark.parametrize(
@@ -114,13 +140,14 @@ def test_public_fasta_files_give_their_published_counts(name, count, residues):
             "ACGT\n>a\n\nAC1T\nAC>b",
             ["1: FASTA must start", "4: '1' is not", "5: '>' is not"],
         ),
-        ("a.fa", ">a\nAC".encode("utf-16"), ["1: not UTF-8", "2: FASTA must start"]),
+        ("a.fa", ">a\nAC".encode("utf-16")[:-1], ["2: not UTF-8"]),
+        ("a.fa", "<html>\n<p>Not found\n", ["1: FASTA must start"]),
         (
             "a.jsonl",
             b'{"text": "a"}\n{"body": "b"}\n\n{"text": null}\n[]\n{"text": "\xe9"}\n{"text": "cut',
             [
                 "2: no \"text\" field among ['body']",
-                '4: "text" must be a string, got null',
+                '4: "text" must be a string or a list of token ids, got null',
                 "5: expected an object",
                 "6: not UTF-8",
                 "7: not JSON at column 10",
@@ -159,8 +186,8 @@ def test_an_array_is_one_sequence_or_a_document_in_each_row(tmp_path, dtype):
         ([1.0], None, "got float64 of shape (1,)"),
         ([[[1]]], None, "of shape (1, 1, 1)"),
         ([None], None, "Python objects"),
-        ([1, 2], -1, "is not a whole, uncompressed .npy array"),
-        ([1, 2], 0, "is not a whole, uncompressed .npy array"),
+        ([1, 2], -1, "is truncated or damaged"),
+        ([1, 2], 0, "is truncated or damaged"),
     ],
 )
 def test_a_bad_array_is_named(tmp_path, ids, cut, message):
@@ -170,11 +197,12 @@ def test_a_bad_array_is_named(tmp_path, ids, cut, message):
 
 
 def test_a_tokenizer_sees_whole_lines_of_utf8(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "PIECE_BYTES", 8)
+    monkeypatch.setattr(flat, "PIECE_BYTES", 16)
     tokenizer = JsonTokenizer.from_file(write_tokenizer(tmp_path / "tokenizer.json"))
     vocabulary, path = Vocabulary(tokenizer.vocab_size, tokenizer), tmp_path / "a.txt"
-    path.write_bytes("\ufeffthe quick\r\nbrown fox\né w0\n".encode())
-    assert read_corpus(path, vocabulary).records[0].tolist() == [301, 302, 303, 304, 0, 1]
+    for encoding in ("utf-8-sig", "utf-16"):
+        path.write_bytes("the quick\r\nbrown fox\né w0\n".encode(encoding))
+        assert read_corpus(path, vocabulary).records[0].tolist() == [301, 302, 303, 304, 0, 1]
     path.write_bytes("é".encode("cp1252"))
     with pytest.raises(InputError, match=r"a\.txt is not UTF-8"):
         read_corpus(path, vocabulary)

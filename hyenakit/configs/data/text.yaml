@@ -8,3 +8,6 @@ sequence_column: sequence
 label_column: label
 header: null
 fold: 0
+format: auto
+text_column: text
+end_token: null

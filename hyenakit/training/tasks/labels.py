@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hyenakit.data.checksum import checksum
 from hyenakit.data.examples import Example, ExampleBatches, LabelledBatch, in_order, shuffled
-from hyenakit.data.labels import Classes, parse_number
+from hyenakit.data.labels import Classes
 from hyenakit.errors import InputError
 from hyenakit.models import SequenceClassifier
 from hyenakit.models.model import Model
@@ -22,7 +22,6 @@ from hyenakit.training.tables import Tables, read_tables
 from hyenakit.training.tasks.base import Task
 
 CLASSES_SHOWN = 10
-UPPER_CASED = "lower-case bases are read in upper case, so give the trained model upper case too"
 
 
 class LabelTask(Task):
@@ -57,12 +56,7 @@ class LabelTask(Task):
         return self.model(batch.inputs, mask=batch.mask).float()
 
     def describe_data(self) -> dict[str, str]:
-        return {
-            "data": f"{self.config.data.path}: {len(self.tables.train):,} rows to train on, "
-            f"{len(self.tables.val):,} to validate",
-            "skipped": "; ".join(self.tables.skipped),
-            "case": UPPER_CASED if self.tables.upper_cased else "",
-        }
+        return self.tables.notes
 
     @torch.no_grad()
     def predictions(self, hardware: Hardware) -> Tensor:
@@ -81,7 +75,7 @@ class Classify(LabelTask):
 
     def __init__(self, config: schema.Config) -> None:
         start, classes = assembly.build_model(config), Classes()
-        tables = read_tables(config.data, start, classes.add, classes.known)
+        tables = read_tables(config.data, start, classes)
         names = classes.names
         if len(names) < 2:
             raise InputError(f"{config.data.path} has only the class {names[0]!r}; it needs two")
@@ -117,7 +111,7 @@ class Regress(LabelTask):
 
     def __init__(self, config: schema.Config) -> None:
         start = assembly.build_model(config)
-        tables = read_tables(config.data, start, parse_number, parse_number)
+        tables = read_tables(config.data, start)
         labels = np.array([example.label for example in tables.train])
         if labels.min() == labels.max():
             raise InputError(f"every label to train on in {config.data.path} is {labels[0]:g}")
