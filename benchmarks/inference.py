@@ -12,10 +12,9 @@ from torch import Tensor
 from benchmarks.measure import ROUNDS
 from benchmarks.suites import Row
 from hyenakit import layers
+from hyenakit.inference import stream_tokens
+from hyenakit.layers.registry import Factory
 from hyenakit.models import LanguageModel
-from hyenakit.models.backbone import Factory
-from hyenakit.models.decoding import continuation
-from hyenakit.models.sampling import Sampler
 
 VOCABULARY, WIDTH, DEPTH, HEAD_DIM = 256, 768, 12, 64
 MIXERS: dict[str, Factory] = {
@@ -44,7 +43,7 @@ def build(name: str, width: int = WIDTH, depth: int = DEPTH) -> LanguageModel:
 
 def warmed_up(model: LanguageModel, prompt: Tensor, steps: int) -> Iterator[Tensor]:
     """The last `steps` tokens of the loop that `generate` runs, sampling included."""
-    tokens = continuation(model.backbone, model.head, prompt, None, WARM_UP + steps, Sampler())
+    tokens = stream_tokens(model, prompt, WARM_UP + steps)
     list(islice(tokens, WARM_UP))
     return tokens
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from benchmarks.measure import Call, Peer, gpu_ms
 from benchmarks.suites import Row
 from hyenakit import layers
+from hyenakit.layers.registry import Factory
 from hyenakit.models import LanguageModel
-from hyenakit.models.backbone import Factory
 
 WIDTH, BATCH, ROUND = 1024, 7, 64
 RAGGED = (197, 1001, 2045, 8191)

@@ -12,8 +12,8 @@ from benchmarks.measure import Call, Peer, walls_ms
 from benchmarks.peers import OURS
 from benchmarks.suites import Row
 from hyenakit import layers, ops
+from hyenakit.layers.registry import Factory
 from hyenakit.models import LanguageModel
-from hyenakit.models.backbone import Factory
 
 PLAIN, HEAD_DIM, VOCABULARY = "plain", 64, 256
 # The last of each is a neighbour of the first, with no round size but its width.

@@ -1,7 +1,7 @@
 """`hyenakit embed`: a vector for each record of a file, or for each token."""
 
 import argparse
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from hyenakit.cli import features, loading
+from hyenakit.cli import loading
 from hyenakit.cli.table import print_row
 from hyenakit.data.files import local_path
+from hyenakit.data.terminal import token_bar
 from hyenakit.errors import InputError
-from hyenakit.models.chunks import POOLS, pooled
+from hyenakit.inference import embed_records, record_features
+from hyenakit.inference.chunks import POOLS
 
 
 def register(commands: Any) -> None:
@@ -34,31 +36,40 @@ def register(commands: Any) -> None:
         default="mean",
         help="the mean of a record's tokens (default), its last, or a row for every token",
     )
+    parser.add_argument(
+        "--layer",
+        metavar="N",
+        type=int,
+        help="the residual stream after block N, from 0 or negative (default: the last norm's)",
+    )
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     with loading.running(arguments) as model:
-        corpus = loading.read_for(model, arguments.file)
-        features.check_lengths(model.backbone, corpus, arguments.window)
+        layer, depth = arguments.layer, model.backbone.depth
+        if layer is not None and not -depth <= layer < depth:
+            raise InputError(f"--layer must be from {-depth} to {depth - 1}, got {layer}")
+        corpus = loading.read_for(model, arguments.file, arguments.window)
         lengths, pool = np.diff(corpus.records.offsets), arguments.pool
         if pool != "none" and not lengths.all():
             empty = corpus.name(int(lengths.argmin()))
             raise InputError(f"{empty} in {corpus.source} has no tokens to pool; remove it")
         rows = int(lengths.sum()) if pool == "none" else len(lengths)
-        with _npy_writer(arguments.output, (rows, model.backbone.d_model)) as write:
-            for _, pieces in features.by_record(model.backbone, corpus, arguments.window):
-                for x in _rows(pieces, pool):
-                    write(x)
+        with (
+            _npy_writer(arguments.output, (rows, model.backbone.d_model)) as write,
+            token_bar("running", int(lengths.sum())) as advance,
+        ):
+            options = {"layer": layer, "window": arguments.window, "progress": advance}
+            if pool == "none":
+                for piece in record_features(model, corpus.records, **options):
+                    write(piece.x)
+            else:
+                for vector in embed_records(model, corpus.records, pool=pool, **options):
+                    write(vector)
     print_row("name", "tokens")
     for record, length in enumerate(lengths):
         print_row(corpus.name(record), length)
-
-
-def _rows(pieces: Iterator[features.Piece], pool: str) -> Iterable[Tensor]:
-    if pool == "none":
-        return (piece.x for piece in pieces)
-    return pooled(((slice(None), piece.x[None]) for piece in pieces), None, pool)
 
 
 @contextmanager
@@ -70,7 +81,7 @@ def _npy_writer(path: Path, shape: tuple[int, int]) -> Iterator[Callable[[Tensor
         try:
             with file:
                 np.lib.format.write_array_header_1_0(file, header)
-                yield lambda x: file.write(x.float().cpu().numpy().tobytes())
+                yield lambda x: file.write(x.float().numpy().tobytes())
         except BaseException:
             path.unlink()
             raise

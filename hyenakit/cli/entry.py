@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from hyenakit import __version__
-from hyenakit.cli import embed, generate, info, score, train
+from hyenakit.cli import embed, generate, importing, info, score, train
 from hyenakit.data.terminal import printable
 from hyenakit.errors import DivergedError, InputError
 
@@ -24,11 +24,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for command in (train, generate, score, embed, info):
         command.register(commands)
-    arguments = parser.parse_args(argv)
+    arguments, rest = parser.parse_known_args(argv)
+    if arguments.command == "train" and not any(word.startswith("-") for word in rest):
+        arguments.overrides += rest  # argparse stops collecting them at an option.
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every stream can encode a plot or a sample.
     try:
         with _notices_on_stderr():
+            importing.import_modules(arguments)
             arguments.run(arguments)
         sys.stdout.flush()
     except (InputError, DivergedError) as error:

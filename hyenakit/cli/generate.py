@@ -8,8 +8,7 @@ import torch
 from hyenakit.cli import loading
 from hyenakit.data.terminal import printable, token_bar
 from hyenakit.errors import InputError
-from hyenakit.models.decoding import continuation
-from hyenakit.models.sampling import Sampler
+from hyenakit.inference import Sampler, stream_tokens
 
 
 def register(commands: Any) -> None:
@@ -49,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
         _check(arguments, len(ids), backbone.max_length, backbone.vocab_size)
         prompt = torch.tensor([ids], device=device)
         with token_bar("generating", count) as advance:
-            for token in map(int, continuation(backbone, model.head, prompt, None, count, sample)):
+            for token in map(int, stream_tokens(model, prompt, count, sample=sample)):
                 if token == arguments.stop_token:
                     break
                 ids.append(token)

@@ -7,15 +7,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import hyenakit
+from hyenakit.cli import importing
 from hyenakit.data import Corpus, Vocabulary, read_corpus
 from hyenakit.data.files import local_path
 from hyenakit.data.terminal import printable
 from hyenakit.errors import InputError
 from hyenakit.models import LanguageModel
 from hyenakit.models.model import Model
+
+_FLAGS = {
+    r"(^|pass )(heads|tokenizer)=": r"\1--\2",
+    r"first import the module": "pass --import MODULE for the module",
+    r"pass (mixers|ffn)=.*": "such a model loads only in Python, given the layer's factory",
+}
 
 
 def count(text: str) -> int:
@@ -31,6 +39,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         type=local_path,
         help="a model's folder, such as runs/book/model, or an original H3 model.pt",
     )
+    importing.add_option(parser)
     add = parser.add_argument_group("what an H3 model.pt does not record").add_argument
     add("--heads", metavar="N", type=count, help="the number of its attention heads")
     add("--tokenizer", metavar="JSON", type=local_path, help="its tokenizer.json")
@@ -60,7 +69,10 @@ def running(arguments: argparse.Namespace) -> Iterator[Model]:
     try:
         model = hyenakit.load(arguments.model, device=device, dtype=dtype, **options)
     except (InputError, OSError) as error:  # What `load` takes as keywords, we take as flags.
-        raise InputError(re.sub(r"(^|pass )(heads|tokenizer)=", r"\1--\2", str(error))) from error
+        message = str(error)
+        for keyword, flag in _FLAGS.items():
+            message = re.sub(keyword, flag, message)
+        raise InputError(message) from error
     bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
     with torch.no_grad(), torch.autocast("cuda", torch.bfloat16, enabled=bf16):
         yield model
@@ -80,8 +92,15 @@ def running_language_model(arguments: argparse.Namespace) -> Iterator[LanguageMo
         yield model
 
 
-def read_for(model: Model, path: Path) -> Corpus:
+def read_for(model: Model, path: Path, window: int | None) -> Corpus:
+    """The records of a file, once it is sure that the model takes them at this `--window`."""
     corpus = read_corpus(path, Vocabulary(model.backbone.vocab_size, model.tokenizer))
     for note in corpus.left_out:
         print(printable(f"hyenakit: left out {note}"), file=sys.stderr)
+    lengths, limit = np.diff(corpus.records.offsets), model.backbone.max_length
+    if limit is not None and min(lengths.max(), window or lengths.max()) > limit:
+        raise InputError(
+            f"{corpus.name(int(lengths.argmax()))} has {lengths.max():,} tokens, past the model's "
+            f"max_length={limit}; pass --window {limit} to read it in windows"
+        )
     return corpus

@@ -4,12 +4,11 @@ import argparse
 from typing import Any
 
 import numpy as np
-import torch
 
-from hyenakit.cli import features, loading
+from hyenakit.cli import loading
 from hyenakit.cli.table import print_row
-from hyenakit.models import LanguageModel
-from hyenakit.models.chunks import as_tensor, log_probabilities
+from hyenakit.data.terminal import token_bar
+from hyenakit.inference import score_records
 
 
 def register(commands: Any) -> None:
@@ -26,17 +25,10 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     with loading.running_language_model(arguments) as model:
-        corpus = loading.read_for(model, arguments.file)
-        features.check_lengths(model.backbone, corpus, arguments.window)
+        corpus = loading.read_for(model, arguments.file, arguments.window)
+        lengths = np.diff(corpus.records.offsets)
         print_row("name", "tokens", "log_likelihood")
-        for record, pieces in features.by_record(model.backbone, corpus, arguments.window):
-            targets = corpus.records[record][1:]
-            total = sum(_log_likelihood(model, piece, targets) for piece in pieces)
-            print_row(corpus.name(record), len(targets), total)
-
-
-def _log_likelihood(model: LanguageModel, piece: features.Piece, targets: np.ndarray) -> float:
-    ids = as_tensor(targets[piece.start :][: len(piece.x)], piece.x.device)
-    x, vocab_size = piece.x[None, : len(ids)], model.backbone.vocab_size
-    scores = log_probabilities(model.head, vocab_size, x, ids[None])
-    return scores.sum(dtype=torch.float64).item()
+        with token_bar("running", int(lengths.sum())) as advance:
+            scores = score_records(model, corpus.records, window=arguments.window, progress=advance)
+            for record, score in enumerate(scores):
+                print_row(corpus.name(record), max(lengths[record] - 1, 0), score)

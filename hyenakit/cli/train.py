@@ -5,8 +5,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from hyenakit.cli import importing
+
 USAGE = """\
-usage: hyenakit train [key=value ...]
+usage: hyenakit train [--import MODULE] [key=value ...]
 
 Train a language model on text, FASTA, JSON Lines or .npy token ids, or a classifier on a CSV
 or TSV file. For example:
@@ -28,6 +30,7 @@ Keys, with their defaults:
 def register(commands: Any) -> None:
     parser = commands.add_parser("train", help="train or fine-tune a model", add_help=False)
     parser.add_argument("-h", "--help", action="store_true")
+    importing.add_option(parser)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.set_defaults(run=run)
 

@@ -1,6 +1,7 @@
 # `hyenakit train --help` says what each key means.
 defaults:
   - _self_
+  - hyenakit_model_defaults  # Those of models/config.py.
   - mixer: [h3, s4d, hyena, hyena_se, hyena_mr, hyena_li, attention]
   - model: hybrid
   - data: text

@@ -5,9 +5,16 @@ from torch import Tensor, nn
 
 from hyenakit import ops
 from hyenakit.layers.base import Device, Placement, set_backend
-from hyenakit.layers.checks import check_counts, check_divides, check_flags, check_number
+from hyenakit.layers.checks import (
+    check_counts,
+    check_divides,
+    check_dropout,
+    check_flags,
+    check_number,
+)
 from hyenakit.layers.context import Context
 from hyenakit.layers.mixer import Mixer
+from hyenakit.layers.registry import register_layer
 from hyenakit.layers.rotary import rotate
 from hyenakit.layers.streaming import Step, check_room, read_runs, write_runs
 from hyenakit.ops.runtime.checks import PADDING
@@ -15,6 +22,7 @@ from hyenakit.ops.runtime.dispatch import BackendChoice
 from hyenakit.ops.runtime.precision import output_dtype
 
 
+@register_layer
 class Attention(Mixer):
     """Multi-head attention, with rotary positions unless `rotary=False`.
 
@@ -23,16 +31,6 @@ class Attention(Mixer):
     In training mode, `dropout` is the probability of dropping each attention weight.
     """
 
-    _settings = (
-        "heads",
-        "kv_heads",
-        "causal",
-        "window",
-        "rotary",
-        "rotary_base",
-        "bias",
-        "dropout",
-    )
     _alignment = 1  # Its positions are rows, which start aligned at any length.
 
     def __init__(
@@ -57,9 +55,7 @@ class Attention(Mixer):
         check_divides("kv_heads", kv_heads, "heads", heads)
         check_flags(causal=causal, rotary=rotary, bias=bias)
         check_number("rotary_base", rotary_base, minimum=1)
-        check_number("dropout", dropout, minimum=0)
-        if dropout >= 1:
-            raise ValueError(f"dropout must be less than 1, got {dropout}")
+        check_dropout(dropout)
         if window is not None:
             check_counts(window=window)
         head_dim = d_model // heads
@@ -73,20 +69,20 @@ class Attention(Mixer):
         self.out_proj = nn.Linear(d_model, d_model, bias, **placement)
         set_backend(self, backend)
 
-    def _mix(self, x: Tensor, context: Context) -> Tensor:
+    def mix(self, x: Tensor, context: Context) -> Tensor:
         qkv = self.in_proj(x).unflatten(-1, (-1, self.head_dim))
         q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], dim=2)
         segments, step, _ = context
-        seen = None if step is None else step.recall(len(x))
+        seen = None if step is None else step.recall(self, "seen", len(x))
         if self.rotary:
             q, k = rotate(q, k, self.rotary_base, seen)
         key_lengths = None
         if step is not None and seen is not None:
-            step.keep(seen + step.real(x.shape[1]))
+            step.keep(self, "seen", seen + step.real(x.shape[1]))
             if self.window is None:
-                k, v, key_lengths = _after_the_cache(k, v, seen, step)
+                k, v, key_lengths = self._after_the_cache(k, v, seen, step)
             else:
-                k, v, segments = _after_the_window(k, v, seen, step, self.window)
+                k, v, segments = self._after_the_window(k, v, seen, step, self.window)
         y = ops.attention(
             q,
             k,
@@ -100,35 +96,40 @@ class Attention(Mixer):
         )
         return self.out_proj(y.flatten(2))
 
-    def _empty_state(self, batch: int, max_length: int | None) -> list[Tensor]:
+    def _empty_parts(self, batch: int, max_length: int | None) -> dict[str, Tensor]:
         if (size := self.window or max_length) is None:
             raise ValueError("max_length is required: without a window, Attention keeps every key")
-        like = next(x for x in self.parameters() if x.is_floating_point())
+        # Quantised projections may have no such weight. The first step then chooses the device.
+        weights = (x for x in self.parameters() if x.is_floating_point())
+        like = next(weights, torch.empty(0, device="meta"))
         keys = like.new_zeros(batch, size, self.kv_heads, self.head_dim, dtype=output_dtype(like))
-        return [keys.new_zeros(batch, dtype=torch.int64), keys, torch.zeros_like(keys)]
+        seen = keys.new_zeros(batch, dtype=torch.int64)
+        return {"seen": seen, "keys": keys, "values": torch.zeros_like(keys)}
 
+    def _after_the_cache(
+        self, k: Tensor, v: Tensor, seen: Tensor, step: Step
+    ) -> tuple[Tensor, ...]:
+        """The caches with the new keys and values written in, and where those end."""
+        batch, length, *head = k.shape
+        keys, values = (step.recall(self, name, batch, None, *head) for name in ("keys", "values"))
+        check_room(seen, length, keys.shape[1])
+        k, v = write_runs(keys, 1, seen, k), write_runs(values, 1, seen, v)
+        step.keep(self, "keys", k)
+        step.keep(self, "values", v)
+        return k, v, seen + length
 
-def _after_the_cache(k: Tensor, v: Tensor, seen: Tensor, step: Step) -> tuple[Tensor, ...]:
-    """The caches with the new keys and values written in, and where those end."""
-    batch, length, *head = k.shape
-    caches = [step.recall(batch, None, *head) for _ in "kv"]
-    check_room(seen, length, caches[0].shape[1])
-    k, v = (write_runs(old, 1, seen, new) for old, new in zip(caches, (k, v), strict=True))
-    step.keep(k, v)
-    return k, v, seen + length
+    def _after_the_window(
+        self, k: Tensor, v: Tensor, seen: Tensor, step: Step, window: int
+    ) -> tuple[Tensor, ...]:
+        """The last `window` keys and values, then the new ones, and segments that hide any gap.
 
-
-def _after_the_window(
-    k: Tensor, v: Tensor, seen: Tensor, step: Step, window: int
-) -> tuple[Tensor, ...]:
-    """The last `window` keys and values followed by the new ones, and segments that hide any gap.
-
-    The gap comes first, so that every backend knows from the shapes which keys a query can see.
-    """
-    batch, length, *head = k.shape
-    caches = [step.recall(batch, window, *head) for _ in "kv"]
-    k, v = (torch.cat([old, new.to(old)], 1) for old, new in zip(caches, (k, v), strict=True))
-    dropped = torch.zeros_like(seen) + step.real(length)
-    step.keep(read_runs(k, 1, dropped, window), read_runs(v, 1, dropped, window))
-    positions = seen[:, None] + torch.arange(-window, length, device=k.device)
-    return k, v, torch.where(positions < 0, PADDING, 0)
+        The gap comes first, so that every backend knows from the shapes which keys a query can see.
+        """
+        batch, length, *head = k.shape
+        dropped, joined = torch.zeros_like(seen) + step.real(length), []
+        for name, new in (("keys", k), ("values", v)):
+            old = step.recall(self, name, batch, window, *head)
+            joined.append(torch.cat([old, new.to(old)], 1))
+            step.keep(self, name, read_runs(joined[-1], 1, dropped, window))
+        positions = seen[:, None] + torch.arange(-window, length, device=k.device)
+        return *joined, torch.where(positions < 0, PADDING, 0)

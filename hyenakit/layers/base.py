@@ -1,11 +1,12 @@
 """What the layers have in common: a choice of backends, a width and settings."""
 
 from functools import partial
-from typing import Any, ClassVar, TypedDict
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor, nn
 
+from hyenakit.layers import registry
 from hyenakit.layers.checks import check_counts
 from hyenakit.ops.runtime.dispatch import AUTO, BackendChoice, bind
 
@@ -26,6 +27,14 @@ class OpCaller(nn.Module):
         super().__init__()
         self.backends = bind(AUTO)
 
+    def settings(self) -> dict[str, Any]:
+        """The keywords that rebuild it, as JSON: all but the width, backend, device and dtype."""
+        return registry.settings(self)
+
+    def reset_parameters(self) -> None:
+        """Initialise every parameter and buffer afresh, as is needed after `to_empty`."""
+        reset_submodules(self)
+
 
 def set_backend(module: nn.Module, backend: BackendChoice) -> None:
     """Choose the backends of every hyenakit layer in `module`.
@@ -45,25 +54,16 @@ def reset_submodules(module: nn.Module) -> None:
 
 
 class Layer(OpCaller):
-    """A layer of width `d_model`, whose parameters all live in its submodules."""
-
-    _settings: ClassVar[tuple[str, ...]] = ()
+    """A layer of width `d_model`."""
 
     def __init__(self, d_model: int) -> None:
         super().__init__()
         check_counts(d_model=d_model)
         self.d_model = d_model
 
-    def settings(self) -> dict[str, Any]:
-        """The keywords that rebuild this layer, less `d_model`, `backend`, `device` and `dtype`."""
-        return {name: getattr(self, name) for name in self._settings}
-
-    def reset_parameters(self) -> None:
-        """Initialise every parameter and buffer afresh, as is needed after `to_empty`."""
-        reset_submodules(self)
-
     def extra_repr(self) -> str:
-        return ", ".join([str(self.d_model), *(f"{k}={v}" for k, v in self.settings().items())])
+        shown = (f"{k}={v}" for k, v in self.settings().items() if k not in self._modules)
+        return ", ".join([str(self.d_model), *shown])
 
     def _check_features(self, x: Tensor) -> None:
         if not isinstance(x, Tensor) or not x.is_floating_point():

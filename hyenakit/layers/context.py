@@ -8,7 +8,7 @@ from hyenakit.layers.streaming import Step
 
 
 class Context(NamedTuple):
-    """`forward` may bring segments and `advance` brings a step; no call has both."""
+    """A whole pass may bring segments and `advance` brings a step; no call has both."""
 
     segments: Tensor | None = None
     step: Step | None = None

@@ -11,16 +11,16 @@ from hyenakit.layers.base import Device, Layer, Placement, set_backend
 from hyenakit.layers.checks import check_counts, check_flags
 from hyenakit.layers.planned import planned
 from hyenakit.layers.projection import is_plain
+from hyenakit.layers.registry import register_layer
 from hyenakit.ops.runtime.dispatch import BackendChoice
 
 
+@register_layer
 class SwiGLU(Layer):
     """out_proj(silu(gate) * value), where in_proj(x) is the gate and then the value.
 
     `hidden` defaults to 8/3 of `d_model`, rounded up to a multiple of 16.
     """
-
-    _settings = ("hidden", "bias")
 
     def __init__(
         self,
@@ -58,13 +58,12 @@ class SwiGLU(Layer):
         )
 
 
+@register_layer
 class MLP(Layer):
     """out_proj(gelu(in_proj(x))), with biases and GELU's tanh form.
 
     `hidden` defaults to 4 * d_model.
     """
-
-    _settings = ("hidden",)
 
     def __init__(
         self,

@@ -8,19 +8,21 @@ from hyenakit.layers.base import Device, Placement, set_backend
 from hyenakit.layers.checks import check_d_state, check_divides
 from hyenakit.layers.context import Context
 from hyenakit.layers.filters import DiagonalSSM, ExplicitFilter
+from hyenakit.layers.filters.modal import StepRange
 from hyenakit.layers.mixer import Mixer
 from hyenakit.layers.projection import project_in, project_out
+from hyenakit.layers.registry import register_layer
 from hyenakit.ops.runtime.dispatch import BackendChoice
 
 
+@register_layer
 class H3(Mixer):
     """H3 (Fu, Dao et al., 2023): q * ssm(shift(k) * v), causal and of any length.
 
     The shift filter has `d_state` taps, and each head's SSM has `d_state / 2` complex modes.
     Within a head, k * v is an outer product, so the SSM's work grows with `head_dim`.
+    `step_range` is that of `filters.DiagonalSSM`.
     """
-
-    _settings = ("d_state", "head_dim")
 
     def __init__(
         self,
@@ -28,6 +30,7 @@ class H3(Mixer):
         *,
         d_state: int = 64,
         head_dim: int = 1,
+        step_range: StepRange | None = None,
         backend: BackendChoice = "auto",
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -39,11 +42,17 @@ class H3(Mixer):
         placement = Placement(device=device, dtype=dtype)
         self.in_proj = nn.Linear(d_model, 3 * d_model, **placement)
         self.shift = ExplicitFilter(d_model, taps=d_state, **placement)
-        self.ssm = DiagonalSSM(d_model // head_dim, modes=d_state // 2, **placement)
+        self.ssm = DiagonalSSM(
+            d_model * head_dim,
+            modes=d_state // 2,
+            groups=d_model // head_dim,
+            step_range=step_range,
+            **placement,
+        )
         self.out_proj = nn.Linear(d_model, d_model, **placement)
         set_backend(self, backend)
 
-    def _mix(self, x: Tensor, context: Context) -> Tensor:
+    def mix(self, x: Tensor, context: Context) -> Tensor:
         q, k, v = project_in(self.in_proj, x, streams=3, backend=self.backends["projection"])
         k = self.shift(k, context=context)
         if self.head_dim == 1:
@@ -59,9 +68,3 @@ class H3(Mixer):
         v = repeat(v, "b (h j) t -> b (h i j) t", **size)
         y = self.ssm(v, pre_gate=k, post_gate=q, context=context)
         return reduce(y, "b (h i j) t -> b (h j) t", "sum", **size)
-
-    def _empty_state(self, batch: int, max_length: int | None) -> list[Tensor]:
-        return [
-            *self.shift.empty_state(batch, self.d_model, max_length),
-            *self.ssm.empty_state(batch, self.d_model * self.head_dim, max_length),
-        ]

@@ -1,16 +1,17 @@
 """The Hyena family: one gated convolution, four filters."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from hyenakit.layers.base import Device, Placement, set_backend
-from hyenakit.layers.checks import check_counts, check_divides, check_flags, check_number
+from hyenakit.layers.checks import check_counts, checked_groups
 from hyenakit.layers.context import Context
 from hyenakit.layers.filters import ExplicitFilter, Filter, ImplicitFilter, ModalFilter
+from hyenakit.layers.filters.implicit import MOST_STAGES
+from hyenakit.layers.filters.modal import StepRange
 from hyenakit.layers.mixer import Mixer
 from hyenakit.layers.projection import project_in, project_out
+from hyenakit.layers.registry import register_layer
 from hyenakit.ops.runtime.dispatch import BackendChoice
 
 SHORT_TAPS = 3
@@ -42,7 +43,7 @@ class GatedConvolution(Mixer):
         self.out_proj = nn.Linear(d_model, d_model, **placement)
         set_backend(self, backend)
 
-    def _mix(self, x: Tensor, context: Context) -> Tensor:
+    def mix(self, x: Tensor, context: Context) -> Tensor:
         streams = project_in(self.in_proj, x, len(self.short_filters), self.backends["projection"])
         q, *ks, v = [
             short(u, context=context) for short, u in zip(self.short_filters, streams, strict=True)
@@ -50,11 +51,8 @@ class GatedConvolution(Mixer):
         y = self.filter(v, *ks, post_gate=q, context=context)
         return project_out(self.out_proj, y, self.backends["linear"])
 
-    def _empty_state(self, batch: int, max_length: int | None) -> list[Tensor]:
-        filters: list[Any] = [*self.short_filters, self.filter]
-        return [x for f in filters for x in f.empty_state(batch, self.d_model, max_length)]
 
-
+@register_layer
 class Hyena(GatedConvolution):
     """Hyena (Poli et al., 2023): `order - 1` gated long convolutions with implicit filters.
 
@@ -62,8 +60,6 @@ class Hyena(GatedConvolution):
     The filter network maps `filter_features` features of a lag through sine layers of
     `filter_width`, and its windows decay to `window_shift` rather than to zero.
     """
-
-    _settings = ("max_length", "order", "causal", "filter_features", "filter_width", "window_shift")
 
     def __init__(
         self,
@@ -79,11 +75,8 @@ class Hyena(GatedConvolution):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        check_counts(d_model=d_model, max_length=max_length)
-        check_counts(filter_features=filter_features, filter_width=filter_width)
-        check_counts(order=order, minimum=2)
-        check_flags(causal=causal)
-        check_number("window_shift", window_shift, minimum=0)
+        check_counts(d_model=d_model, filter_features=filter_features, filter_width=filter_width)
+        check_counts(order=order, minimum=2, maximum=MOST_STAGES + 1)
         placement = Placement(device=device, dtype=dtype)
         filter = ImplicitFilter(
             d_model,
@@ -101,10 +94,9 @@ class Hyena(GatedConvolution):
         self.window_shift = window_shift
 
 
+@register_layer
 class HyenaSE(GatedConvolution):
     """StripedHyena 2's short explicit mixer: 7 taps, in `groups` filters (default: d_model)."""
-
-    _settings = ("groups",)
 
     def __init__(
         self,
@@ -115,17 +107,16 @@ class HyenaSE(GatedConvolution):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        groups = _resolve_groups(groups, d_model)
+        groups = checked_groups(groups, "d_model", d_model)
         placement = Placement(device=device, dtype=dtype)
         filter = ExplicitFilter(d_model, taps=7, groups=groups, **placement)
         super().__init__(d_model, filter, backend, placement)
         self.groups = groups
 
 
+@register_layer
 class HyenaMR(GatedConvolution):
     """StripedHyena 2's medium mixer: 128 taps, in `groups` filters (default: d_model)."""
-
-    _settings = ("groups",)
 
     def __init__(
         self,
@@ -136,31 +127,30 @@ class HyenaMR(GatedConvolution):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        groups = _resolve_groups(groups, d_model)
+        groups = checked_groups(groups, "d_model", d_model)
         placement = Placement(device=device, dtype=dtype)
         filter = ExplicitFilter(d_model, taps=128, groups=groups, skip=True, **placement)
         super().__init__(d_model, filter, backend, placement)
         self.groups = groups
 
 
+@register_layer
 class HyenaLI(GatedConvolution):
-    """StripedHyena 2's long implicit mixer: 16 real modes per channel, at any length."""
+    """StripedHyena 2's long implicit mixer: 16 real modes per channel, at any length.
+
+    `step_range` is that of `filters.ModalFilter`.
+    """
 
     def __init__(
         self,
         d_model: int,
         *,
+        step_range: StepRange | None = None,
         backend: BackendChoice = "auto",
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         check_counts(d_model=d_model)
         placement = Placement(device=device, dtype=dtype)
-        super().__init__(d_model, ModalFilter(d_model, modes=16, **placement), backend, placement)
-
-
-def _resolve_groups(groups: int | None, d_model: int) -> int:
-    check_counts(d_model=d_model)
-    groups = d_model if groups is None else groups
-    check_divides("groups", groups, "d_model", d_model)
-    return groups
+        filter = ModalFilter(d_model, modes=16, step_range=step_range, **placement)
+        super().__init__(d_model, filter, backend, placement)

@@ -5,8 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyenakit.layers.streaming import is_readable
 from hyenakit.ops.runtime.checks import PADDING, check_segments, check_tensor
+
+
+def is_vmapped(x: Tensor) -> bool:
+    """Whether `torch.func.vmap` gives `x` other values for each sample."""
+    if torch.compiler.is_compiling():
+        return False
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(x) and not functorch.is_batchedtensor(x):
+        x = functorch.get_unwrapped(x)
+    return functorch.is_batchedtensor(x)
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether the host may look at the values of `x`: not in a graph, and not under `vmap`."""
+    if torch.compiler.is_compiling() or is_vmapped(x):
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def as_mask(mask: Any, like: Tensor) -> Tensor:

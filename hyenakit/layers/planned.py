@@ -19,7 +19,7 @@ from hyenakit.ops.runtime.precision import output_dtype
 Forward = TypeVar("Forward", bound=Callable[..., Any])
 
 PLAIN_TENSORS = (nn.Parameter, Tensor)
-_FROM_TORCH = {nn.Linear, nn.RMSNorm, nn.LayerNorm, nn.Embedding, nn.ModuleList, nn.ParameterList}
+_FROM_TORCH = {nn.Linear, nn.RMSNorm, nn.LayerNorm, nn.Embedding, nn.ModuleList}
 _COLLECTIONS = {dict, OrderedDict, set, tuple}
 _HOOKS = (
     "_forward_pre_hooks",
@@ -29,7 +29,8 @@ _HOOKS = (
     "_compiled_call_impl",
 )
 _hooks = attrgetter(*_HOOKS)  # Quicker than a loop, but torch.compile cannot trace it.
-_COMMON = frozenset(vars(nn.Module())) - {"training"}  # What every module has.
+# What every module has, and the registry's record of a constructor's call.
+_COMMON = frozenset({*vars(nn.Module()), "_arguments"}) - {"training"}
 
 
 def is_untouched(module: nn.Module) -> bool:

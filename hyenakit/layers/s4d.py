@@ -8,24 +8,27 @@ from hyenakit.layers.base import Device, Placement, set_backend
 from hyenakit.layers.checks import check_d_state
 from hyenakit.layers.context import Context
 from hyenakit.layers.filters import DiagonalSSM
+from hyenakit.layers.filters.modal import StepRange
 from hyenakit.layers.mixer import Mixer
 from hyenakit.layers.projection import project_out
+from hyenakit.layers.registry import register_layer
 from hyenakit.ops.runtime.dispatch import BackendChoice
 
 
+@register_layer
 class S4D(Mixer):
     """S4D (Gu et al., 2022): glu(out_proj(gelu(ssm(x)))), causal and of any length.
 
-    Each channel's SSM has `d_state / 2` complex modes and a skip term.
+    Each channel's SSM has `d_state / 2` complex modes and a skip term. `step_range` is that of
+    `filters.DiagonalSSM`.
     """
-
-    _settings = ("d_state",)
 
     def __init__(
         self,
         d_model: int,
         *,
         d_state: int = 64,
+        step_range: StepRange | None = None,
         backend: BackendChoice = "auto",
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -34,13 +37,10 @@ class S4D(Mixer):
         check_d_state(d_state)
         self.d_state = d_state
         placement = Placement(device=device, dtype=dtype)
-        self.ssm = DiagonalSSM(d_model, modes=d_state // 2, **placement)
+        self.ssm = DiagonalSSM(d_model, modes=d_state // 2, step_range=step_range, **placement)
         self.out_proj = nn.Linear(d_model, 2 * d_model, **placement)
         set_backend(self, backend)
 
-    def _mix(self, x: Tensor, context: Context) -> Tensor:
+    def mix(self, x: Tensor, context: Context) -> Tensor:
         y = F.gelu(self.ssm(x.mT, context=context))
         return F.glu(project_out(self.out_proj, y, self.backends["linear"]))
-
-    def _empty_state(self, batch: int, max_length: int | None) -> list[Tensor]:
-        return self.ssm.empty_state(batch, self.d_model, max_length)

@@ -1,69 +1,122 @@
-"""What a mixer carries from one chunk of a sequence to the next."""
+"""How a state travels: down through each `forward` in a `Carry`, and to filters in a `Step`."""
 
-from collections.abc import Iterable
-from typing import Any
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from hyenakit.layers.padding import is_readable
+from hyenakit.layers.registry import is_built_in
+from hyenakit.layers.state import State, parts_of, placed
 
 
-class State:
-    """What a mixer or a model remembers. Its contents are private and keep their shapes."""
+class Carry:
+    """Takes a state into `forward` and the next one out, so that `forward` returns one tensor.
 
-    def __init__(self, parts: Iterable[Any]) -> None:
-        self._parts = tuple(parts)
+    `before` stays as it is, for a checkpoint that calls `forward` a second time.
+    """
 
-    def clone(self) -> "State":
-        """A fork that `advance` on this state leaves alone."""
-        return State([part.clone() for part in self._parts])
-
-
-def check_state(state: State) -> tuple[Any, ...]:
-    """Return the parts of `state`, if it is one."""
-    if not isinstance(state, State):
-        raise TypeError(f"state must come from init_state or advance, got {type(state).__name__}")
-    return state._parts
+    def __init__(self, before: Any) -> None:
+        self.before: Any = before
+        self.after: Any = None
 
 
-def overwrite(target: Any, source: Any) -> None:
-    """Copy one state into another's memory, as a CUDA graph needs."""
-    if isinstance(target, State):
-        for pair in zip(target._parts, source._parts, strict=True):
-            overwrite(*pair)
-    elif target is not source:
-        target.copy_(source)
+class Streaming(nn.Module):
+    """A module whose `advance` is a call of itself with a `carry`, which hooks and wrappers see.
+
+    A user's subclass may have a `forward` that takes no `carry`, or an `advance` that repeats what
+    its `forward` adds. Then `advance` goes straight to the `forward` of the class that it extends.
+    """
+
+    _extends: ClassVar[Any]
+    _own_advance: ClassVar[bool]
+    _through_call: ClassVar[bool]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        base: Any = next(filter(is_built_in, cls.__mro__))
+        cls._extends = base
+        cls._own_advance = getattr(cls, "advance", None) is not getattr(base, "advance", None)
+        cls._through_call = cls.forward is base.forward or (
+            takes(cls.forward, "carry") and not cls._own_advance
+        )
+
+    def _advance(self, x: Tensor, state: State, **options: Any) -> tuple[Tensor, State]:
+        carry = Carry(state)
+        given = {name: value for name, value in options.items() if value is not None}
+        if self._through_call:
+            y = self(x, carry=carry, **given)
+        if carry.after is None:
+            if not (self._own_advance or torch.compiler.is_compiling()):
+                warnings.warn(
+                    f"advance leaves out {type(self).__name__}.forward, "
+                    "which does not take **options and pass them on",
+                    stacklevel=3,
+                )
+            y = self._extends.forward(self, x, carry=carry, **given)
+        return y, carry.after
+
+
+def takes(function: Callable[..., Any], keyword: str) -> bool:
+    try:
+        inspect.signature(function).bind_partial(**{keyword: None})
+    except TypeError:
+        return False
+    return True
 
 
 class Step:
-    """One call of `advance`. Filters recall the state's tensors in order, and keep new ones.
+    """One call of a mixer's `advance`. Each module in it recalls its tensors, and keeps new ones.
 
     If the rows are padded, their real positions come first and `counts` says how many there are.
     """
 
-    def __init__(self, state: State, counts: Tensor | None = None) -> None:
-        self.counts = counts
-        self.kept: list[Tensor] = []
-        self._old, self._recalled = check_state(state), 0
+    def __init__(
+        self, mixer: nn.Module, state: State, device: torch.device, counts: Tensor | None
+    ) -> None:
+        self.counts, self.device = counts, device
+        self._modules = list(mixer.named_modules())
+        self._parts = parts_of(state)
+        self.unused = list(self._parts)
 
-    def recall(self, *shape: int | None) -> Tensor:
-        """The state's next tensor, which must have this shape. A size of None is free."""
-        tensor = self._old[self._recalled] if self._recalled < len(self._old) else None
+    def recall(self, owner: nn.Module, name: str, *shape: int | None) -> Tensor:
+        """What `owner` keeps under `name`, which must have this shape. A size of None is free."""
+        key = self._key(owner, name)
+        tensor = self._parts.get(key)
         if not isinstance(tensor, Tensor) or tensor.ndim != len(shape):
             raise ValueError("state must come from this layer's init_state or advance")
         if any(n is not None and n != got for n, got in zip(shape, tensor.shape, strict=True)):
             raise ValueError(
                 f"state must come from this layer's init_state for a batch of {shape[0]}; "
-                f"it has a batch of {len(tensor)} and a part of shape {tuple(tensor.shape)}"
+                f"it has a batch of {len(tensor)}, and {key} of shape {tuple(tensor.shape)}"
             )
-        self._recalled += 1
-        return tensor
+        if key not in self.unused:
+            raise ValueError(f"{key} serves one call in each step; give each call its own module")
+        self.unused = [other for other in self.unused if other != key]
+        return placed(tensor, self.device)
+
+    def keep(self, owner: nn.Module, name: str, tensor: Tensor) -> None:
+        self._parts[self._key(owner, name)] = tensor
 
     def real(self, length: int) -> Tensor | int:
         """How many of each row's `length` positions are real."""
         return length if self.counts is None else self.counts
 
-    def keep(self, *tensors: Tensor) -> None:
-        self.kept.extend(tensors)
+    def state(self) -> State:
+        return State(self._parts)
+
+    def _key(self, owner: nn.Module, name: str) -> str:
+        for path, module in self._modules:
+            if module is owner:
+                return dotted(path, name)
+        raise ValueError(f"a {type(owner).__name__} must be a submodule of its mixer to stream")
+
+
+def dotted(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
 
 
 def _run_index(x: Tensor, dim: int, starts: Tensor, length: int) -> Tensor:
@@ -83,13 +136,6 @@ def write_runs(buffer: Tensor, dim: int, starts: Tensor, new: Tensor) -> Tensor:
     index, new = _run_index(buffer, dim, starts, new.shape[dim]), new.to(buffer.dtype)
     scatter = buffer.scatter if new.requires_grad or buffer.requires_grad else buffer.scatter_
     return scatter(dim, index, new)
-
-
-def is_readable(x: Tensor) -> bool:
-    """Whether the host may look at the values of `x`: not in a compiled or a CUDA graph."""
-    if torch.compiler.is_compiling():
-        return False
-    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def check_room(filled: Tensor, length: int, max_length: int) -> None:

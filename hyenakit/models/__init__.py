@@ -4,6 +4,7 @@ from hyenakit.models.backbone import Backbone
 from hyenakit.models.classifier import SequenceClassifier
 from hyenakit.models.language_model import LanguageModel
 from hyenakit.models.loading import load
+from hyenakit.models.stack import Stack
 from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer
 
 __all__ = [
@@ -12,5 +13,6 @@ __all__ = [
     "JsonTokenizer",
     "LanguageModel",
     "SequenceClassifier",
+    "Stack",
     "load",
 ]

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyenakit.inference import chunks
 from hyenakit.layers.checks import check_counts
-from hyenakit.models import chunks
 from hyenakit.models.backbone import Backbone
 from hyenakit.models.model import Model
 from hyenakit.ops.runtime.precision import autocast_disabled
@@ -26,8 +26,7 @@ class SequenceClassifier(Model):
                 f"got a {type(backbone).__name__}"
             )
         check_counts(outputs=outputs)
-        if pool not in chunks.POOLS:
-            raise ValueError(f"pool must be 'mean' or 'last', got {pool!r}")
+        chunks.check_pool(pool)
         weight = backbone.embedding.weight
         head = torch.nn.Linear(backbone.d_model, outputs, device=weight.device, dtype=weight.dtype)
         super().__init__(backbone, head)
@@ -37,16 +36,27 @@ class SequenceClassifier(Model):
     def forward(self, ids: Tensor, *, mask: Tensor | None = None) -> Tensor:
         """(batch, length) token ids to (batch, outputs). A row of only padding pools to zeros."""
         mask = self._checked(ids, mask)
-        x = chunks.whole(self.backbone, ids, mask)
+        return self._outputs(chunks.whole(self.backbone, ids, mask), mask)
+
+    def _of_right_padded(self, ids: Tensor, mask: Tensor | None) -> Tensor:
+        """`forward`, without the host's wait to learn whether the mask has a gap."""
+        x = self.backbone(ids, mask=None if self.backbone.causal else mask)
+        return self._outputs(x if mask is None else x.masked_fill(~mask[..., None], 0), mask)
+
+    def _outputs(self, x: Tensor, mask: Tensor | None) -> Tensor:
         pooled = chunks.pooled([(slice(None), x)], mask, self.pool)
         with autocast_disabled(x.device):  # bfloat16 cannot tell a value of 3000 from 3010.
-            return self.head(pooled.to(self.head.weight.dtype))
+            return self.head(pooled.to(next(self.head.parameters(), pooled).dtype))
 
-    def _describe(self) -> dict[str, Any]:
+    def _head_settings(self) -> dict[str, Any]:
         if self.classes is not None and len(self.classes) != self.outputs:
             raise ValueError(f"classes must name {self.outputs} outputs, got {len(self.classes)}")
         head = {"outputs": self.outputs, "pool": self.pool, "classes": self.classes}
         return {"kind": "SequenceClassifier", **head}
 
-    def _rebuilt(self, **backbone: Any) -> Model:
-        return SequenceClassifier(Backbone(**backbone), self.outputs)
+    @staticmethod
+    def _built(**keywords: Any) -> Model:
+        outputs, pool, classes = (keywords.pop(name) for name in ("outputs", "pool", "classes"))
+        model = SequenceClassifier(Backbone(**keywords), outputs, pool=pool)
+        model.classes = classes
+        return model

@@ -6,25 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyenakit.inference import Sampler, chunks, stream_tokens
 from hyenakit.layers import SwiGLU
-from hyenakit.layers.checks import check_counts
-from hyenakit.layers.streaming import State
-from hyenakit.models import chunks
-from hyenakit.models.backbone import NORM_EPS, Backbone, Factory
-from hyenakit.models.decoding import continuation
+from hyenakit.layers.checks import check_flags
+from hyenakit.layers.registry import Factory
+from hyenakit.layers.state import State
+from hyenakit.layers.streaming import Carry, Streaming
+from hyenakit.models.backbone import Backbone, check_ids
+from hyenakit.models.config import takes_config
 from hyenakit.models.model import Model
-from hyenakit.models.sampling import Sampler
 
 
-class LanguageModel(Model):
+class LanguageModel(Model, Streaming):
     """A backbone and a linear head that scores the next token.
 
-    `mixers` maps names to factories, such as `partial(Attention, heads=4)`. `pattern` lists the
-    name of each block's mixer, and repeats over `depth`. A vocabulary of 256 is taken to be bytes;
-    with any other, `tokenizer` is None until you assign one. `norm` is "rms" or "layer".
-    `learned_positions` is the length of a table of positions that is added to the embedding.
+    The arguments are those of `Stack`. With `tie_embeddings`, the embedding is the head's weight.
+    A vocabulary of 256 is taken to be bytes; with any other, `tokenizer` is None until you assign
+    one.
     """
 
+    @takes_config
     def __init__(
         self,
         vocab_size: int,
@@ -33,29 +34,36 @@ class LanguageModel(Model):
         *,
         mixers: Mapping[str, Factory],
         pattern: Sequence[str],
-        ffn: Factory = SwiGLU,
-        norm: str = "rms",
-        norm_eps: float = NORM_EPS,
-        learned_positions: int | None = None,
+        ffn: Factory | Sequence[Factory] = SwiGLU,
+        tie_embeddings: bool = False,
+        **config: Any,
     ) -> None:
+        check_flags(tie_embeddings=tie_embeddings)
         backbone = Backbone(
-            vocab_size,
-            d_model,
-            depth,
-            mixers=mixers,
-            pattern=pattern,
-            ffn=ffn,
-            norm=norm,
-            norm_eps=norm_eps,
-            learned_positions=learned_positions,
+            vocab_size, d_model, depth, mixers=mixers, pattern=pattern, ffn=ffn, **config
         )
         super().__init__(backbone, nn.Linear(d_model, vocab_size, bias=False))
+        self.tie_embeddings = tie_embeddings
+        self._tie()
+
+    def reset_parameters(self) -> None:
+        """Initialise every parameter and buffer afresh, as is needed after `to_empty`."""
+        super().reset_parameters()
+        self._tie()
 
     def forward(
-        self, ids: Tensor, *, mask: Tensor | None = None, segments: Tensor | None = None
+        self,
+        ids: Tensor,
+        *,
+        mask: Tensor | None = None,
+        segments: Tensor | None = None,
+        carry: Carry | None = None,
     ) -> Tensor:
         """(batch, length) token ids to (batch, length, vocab_size) logits."""
-        return self.head(self.backbone(ids, mask=mask, segments=segments))
+        if carry is None:
+            return self.head(self.backbone(ids, mask=mask, segments=segments))
+        x, carry.after = self.backbone.advance(ids, carry.before, mask=mask)
+        return self.head(x)
 
     def init_state(self, batch: int, max_length: int | None = None) -> State:
         """The state before the first token. Only a state that grows needs `max_length`."""
@@ -65,8 +73,7 @@ class LanguageModel(Model):
         self, ids: Tensor, state: State, *, mask: Tensor | None = None
     ) -> tuple[Tensor, State]:
         """The logits of any number of new tokens, and the state after them."""
-        x, state = self.backbone.advance(ids, state, mask=mask)
-        return self.head(x), state
+        return self._advance(ids, state, mask=mask)
 
     @torch.no_grad()
     def generate(
@@ -88,17 +95,14 @@ class LanguageModel(Model):
         predicted from the `max_length` tokens before it. Ids past the tokenizer's, which only pad
         the embedding, are never drawn.
         """
-        self._check_causal("generate")
-        mask = self._checked(ids, mask)
-        self._check_no_empty_row(ids, mask, "continue from")
-        check_counts(max_new_tokens=max_new_tokens, minimum=0)
+        check_ids(ids)
         if stop_token is not None and not 0 <= stop_token < self.backbone.vocab_size:
             raise ValueError(f"stop_token must be an id of the vocabulary, got {stop_token}")
         generator = None if seed is None else torch.Generator(ids.device).manual_seed(seed)
         vocab_size = None if self.tokenizer is None else self.tokenizer.vocab_size
         sample = Sampler(temperature, top_k, top_p, generator, vocab_size)
         columns, stopped = [ids], ids.new_zeros(len(ids), 1, dtype=torch.bool)
-        for token in continuation(self.backbone, self.head, ids, mask, max_new_tokens, sample):
+        for token in stream_tokens(self, ids, max_new_tokens, mask=mask, sample=sample):
             if stop_token is not None:
                 token = token.masked_fill(stopped, stop_token)
                 stopped = token == stop_token
@@ -132,8 +136,14 @@ class LanguageModel(Model):
                 "this one is bidirectional, and sees the tokens that it should predict"
             )
 
-    def _describe(self) -> dict[str, Any]:
-        return {"kind": "LanguageModel"}
+    def _tie(self) -> None:
+        """The head's small weights serve both. The embedding's would start with huge logits."""
+        if self.tie_embeddings:
+            self.backbone.embedding.weight = self.head.weight
 
-    def _rebuilt(self, **backbone: Any) -> Model:
-        return LanguageModel(**backbone)
+    def _head_settings(self) -> dict[str, Any]:
+        return {"kind": "LanguageModel"} | ({"tie_embeddings": True} if self.tie_embeddings else {})
+
+    @staticmethod
+    def _built(**keywords: Any) -> Model:
+        return LanguageModel(**keywords)

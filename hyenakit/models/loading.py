@@ -1,6 +1,6 @@
 """Rebuilding a model from its files."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from os import PathLike
@@ -9,34 +9,20 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
 
 from hyenakit.errors import InputError
+from hyenakit.layers.registry import CUSTOM, KINDS, Described, Description, Factory, decoded
 from hyenakit.models import importers
-from hyenakit.models.backbone import Backbone, Factory
 from hyenakit.models.classifier import SequenceClassifier
+from hyenakit.models.fingerprint import check_same, remembered
 from hyenakit.models.language_model import LanguageModel
-from hyenakit.models.saving import (
-    CONFIG,
-    CUSTOM,
-    LAYERS,
-    TOKENIZER,
-    WEIGHTS,
-    read_config,
-    read_json,
-)
+from hyenakit.models.saving import CONFIG, TOKENIZER, WEIGHTS, is_built_in, read_config, read_json
 from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer, Tokenizer
 
+Ffn = Factory | Sequence[Factory]
 
-def _classifier(
-    outputs: int, pool: str, classes: list[str] | None, **backbone: Any
-) -> SequenceClassifier:
-    model = SequenceClassifier(Backbone(**backbone), outputs, pool=pool)
-    model.classes = classes
-    return model
-
-
-MODELS = {"LanguageModel": LanguageModel, "SequenceClassifier": _classifier}
+MODELS = {model.__name__: model for model in (LanguageModel, SequenceClassifier)}
 TOKENIZERS = {
     "bytes": lambda folder: ByteTokenizer(),
     "json": lambda folder: JsonTokenizer.from_file(_required(folder, TOKENIZER)),
@@ -50,7 +36,7 @@ def load(
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
     mixers: Mapping[str, Factory] | None = None,
-    ffn: Factory | None = None,
+    ffn: Ffn | None = None,
     heads: int | None = None,
     tokenizer: Tokenizer | str | PathLike[str] | None = None,
 ) -> LanguageModel | SequenceClassifier:
@@ -59,9 +45,10 @@ def load(
     `path` is a folder that `save` wrote, a Hugging Face HyenaDNA or Llama folder, or an original
     H3 model.pt. Ours default to the dtype they were saved in, and the others to float32.
 
-    A file cannot name code to run. If the model has layers of your own, pass their factories
-    again: `mixers` by the names they were saved under, and `ffn`. An H3 file records neither the
-    `heads` of its attention nor its `tokenizer`, which may be the path of a tokenizer.json.
+    A file cannot name code to run. If the model has layers of your own, first import the module
+    that registers them. Of those that are not registered, pass the factories again: `mixers` by
+    the names they were saved under, and `ffn`. An H3 file records neither the `heads` of its
+    attention nor its `tokenizer`, which may be the path of a tokenizer.json.
     """
     path = Path(path).expanduser()
     importers.check_not_original_hyenadna(path)
@@ -80,12 +67,16 @@ def load(
             model = _importer(config["model_type"])(path, config, dtype or torch.float32)
     else:
         _check_unused("a hyenakit folder", heads=heads, tokenizer=tokenizer)
+        config = read_config(path)
+        tensors, ties = _read_weights(_required(path, WEIGHTS))
         # The file holds every tensor of our layers. Other layers are built whole, and the initial
         # weights that they draw must not move the caller's random stream.
-        building = torch.random.fork_rng(devices=[]) if mixers or ffn else torch.device("meta")
-        with _explained(path), building:
-            model = _build(path, read_config(path), mixers or {}, ffn)
-        _load_weights(model, _required(path, WEIGHTS))
+        with _explained(path):
+            _check_depth(config["depth"], [*tensors, *ties])
+            ours = is_built_in([config["mixers"], config["ffn"]]) and not (mixers or ffn)
+            with torch.device("meta") if ours else torch.random.fork_rng(devices=[]):
+                model = _build(path, config, mixers or {}, ffn)
+        _load_weights(model, tensors, ties, path / WEIGHTS)
     return model.to(device=device, dtype=dtype).eval()
 
 
@@ -125,28 +116,58 @@ def _importer(model_type: str) -> Callable[..., LanguageModel]:
     return importers.MODEL_TYPES[model_type]
 
 
+def _check_depth(depth: Any, names: list[str]) -> None:
+    """Building takes a time that grows with the depth, so that must be true first."""
+    blocks = len({name.split(".")[2] for name in names if name.startswith("backbone.blocks.")})
+    if depth != blocks:
+        raise ValueError(f"{WEIGHTS} does not match its {CONFIG}: depth is {blocks}, not {depth!r}")
+
+
 def _build(
-    folder: Path, config: dict[str, Any], own_mixers: Mapping[str, Factory], own_ffn: Factory | None
-) -> LanguageModel | SequenceClassifier:
+    folder: Path, config: dict[str, Any], own_mixers: Mapping[str, Factory], own_ffn: Ffn | None
+) -> Any:
     keywords = {key: value for key, value in config.items() if not key.startswith("format")}
-    build = _look_up(MODELS, keywords.pop("kind"))
+    cls = _look_up(MODELS, keywords.pop("kind"))
     dtype = _look_up(DTYPES, keywords.pop("dtype"))
     tokenizer = keywords.pop("tokenizer")
-    saved_mixers = dict(keywords.pop("mixers"))
-    mixers = {
-        name: own_mixers.get(name) or _factory(layer, f"mixers={{{name!r}: factory}}")
-        for name, layer in saved_mixers.items()
+    keywords["mixers"] = {
+        name: _factory(layer, own_mixers.get(name), f"mixers={{{name!r}: factory}}")
+        for name, layer in dict(config["mixers"]).items()
     }
-    saved_ffn = keywords.pop("ffn")
-    model = build(**keywords, mixers=mixers, ffn=own_ffn or _factory(saved_ffn, "ffn=factory"))
+    saved, own = _as_list(config["ffn"]), _as_list(own_ffn)
+    # Only a pattern's first round has the fingerprints that were saved.
+    keywords["ffn"] = [
+        _factory(saved[i % len(saved)], own[i % len(own)], "ffn=factory", check=i < len(saved))
+        for i in range(config["depth"])
+    ]
+    model = cls._built(**keywords)
     model.tokenizer = None if tokenizer is None else _look_up(TOKENIZERS, tokenizer["kind"])(folder)
     return model.to(dtype)
 
 
-def _factory(layer: dict[str, Any], argument: str) -> Factory:
-    if layer["kind"] == CUSTOM:
-        raise ValueError(f"it has a layer that is not part of hyenakit; pass {argument}")
-    return partial(_look_up(LAYERS, layer["kind"]), **layer["settings"])
+def _as_list(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _factory(saved: Description, own: Factory | None, argument: str, check: bool = True) -> Factory:
+    """The caller's factory replaces a layer of ours. A layer of theirs must be as it was saved."""
+    if saved["kind"] == CUSTOM:
+        if own is None:
+            raise ValueError(f"it has a layer that is not registered; pass {argument}")
+        unchecked = [saved.get("attributes", {})] if check else []
+
+        def build(d_model: int) -> nn.Module:
+            layer = remembered(own(d_model))
+            if unchecked:  # The first layer of its name.
+                check_same(layer, unchecked.pop(), argument)
+            return layer
+
+        return build
+    if own is not None and is_built_in(saved):
+        return own
+    if own is not None and saved["kind"] not in KINDS:
+        return partial(own, **decoded(saved["settings"]))
+    return Described(saved)
 
 
 def _look_up(table: Mapping[str, Any], kind: str) -> Any:
@@ -158,15 +179,21 @@ def _look_up(table: Mapping[str, Any], kind: str) -> Any:
     return table[kind]
 
 
-def _load_weights(model: nn.Module, path: Path) -> None:
-    """Each tensor takes the dtype that it was saved in."""
+def _read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors, and for each further name of a tied one, the name that it is stored under."""
     try:
         with safe_open(path, "pt") as file:
             # Without a copy they would map the file, which may be overwritten later.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            ties = {name: to for name, to in (file.metadata() or {}).items() if to in tensors}
+            return tensors, {k: to for k, to in (file.metadata() or {}).items() if to in tensors}
     except SafetensorError as error:
         raise InputError(f"{path} is truncated or is not a safetensors file: {error}") from error
+
+
+def _load_weights(
+    model: nn.Module, tensors: dict[str, Tensor], ties: dict[str, str], path: Path
+) -> None:
+    """Each tensor takes the dtype that it was saved in."""
     try:
         model.load_state_dict(tensors | {name: tensors[ties[name]] for name in ties}, assign=True)
     except RuntimeError as error:

@@ -1,63 +1,74 @@
 """The saved form of a model: a folder with config.json, model.safetensors, any tokenizer.json."""
 
 import json
-import os
-import shutil
+import warnings
+from functools import cache, partial
 from itertools import cycle
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from hyenakit import layers
+from hyenakit.atomic import replacing_in
 from hyenakit.errors import InputError
-from hyenakit.models.backbone import Backbone
+from hyenakit.layers import registry
+from hyenakit.layers.registry import CUSTOM, Description, Factory
+from hyenakit.models.fingerprint import fingerprint
 from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer, Tokenizer
+
+if TYPE_CHECKING:
+    from hyenakit.models.model import Model
 
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 FORMAT, FORMAT_VERSION = "hyenakit", 1
 CHECKPOINT_FORMAT = "hyenakit-checkpoint"  # That of a run, which `load` is sometimes handed.
 
-# The only classes that a saved file can name.
-LAYERS: dict[str, Any] = {
-    "Attention": layers.Attention,
-    "H3": layers.H3,
-    "Hyena": layers.Hyena,
-    "HyenaLI": layers.HyenaLI,
-    "HyenaMR": layers.HyenaMR,
-    "HyenaSE": layers.HyenaSE,
-    "MLP": layers.MLP,
-    "S4D": layers.S4D,
-    "SwiGLU": layers.SwiGLU,
-}
-CUSTOM = "custom"
+
+def save(model: "Model", folder: Path) -> None:
+    """A model already in `folder` is replaced only once the new one is on disk."""
+    config = _config(model)
+    if (folder / CONFIG).exists():
+        try:
+            read_config(folder)
+        except InputError as error:
+            raise FileExistsError(f"will not save over another file: {error}") from error
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing_in(folder) as staging:
+        (staging / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        if isinstance(model.tokenizer, JsonTokenizer):
+            (staging / TOKENIZER).write_text(model.tokenizer.definition, encoding="utf-8")
+        _write_weights(model, staging / WEIGHTS)
 
 
-def describe(
-    head: dict[str, Any], backbone: Backbone, tokenizer: Tokenizer | None
-) -> dict[str, Any]:
-    """The contents of config.json. `head` holds the model's kind and its own settings."""
-    mixers: dict[str, list[Any]] = {name: [] for name in backbone.pattern}
-    for name, block in zip(cycle(backbone.pattern), backbone.blocks):
-        mixers[name].append(block.mixer)
+def _config(model: "Model") -> dict[str, Any]:
+    """The contents of config.json, once it is sure that `load` can build the model from them."""
+    backbone, head = model.backbone, model._head_settings()
+    blocks: Any = backbone.blocks
+    kind, tokenizer = head.pop("kind"), model.tokenizer
+    keywords = {**head, "vocab_size": backbone.vocab_size, **backbone.config.keywords()}
+    mixers: dict[str, nn.Module] = {}
+    for name, block in zip(cycle(backbone.pattern), blocks):
+        first = mixers.setdefault(name, block.mixer)
+        if registry.describe(first) != registry.describe(block.mixer):
+            raise ValueError(
+                f"cannot save a model whose {name!r} layers differ in kind or settings"
+            )
+    ffns = _shortest_pattern([block.ffn for block in blocks])
+    with torch.device("meta"):
+        blanks = {name: _blank(mixer) for name, mixer in mixers.items()}
+        rebuilt = model._built(**keywords, mixers=blanks, ffn=[_blank(b.ffn) for b in blocks])
+    _check_loadable(model, rebuilt)
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        **head,
+        "kind": kind,
         "dtype": str(backbone.embedding.weight.dtype).removeprefix("torch."),
         "tokenizer": None if tokenizer is None else _describe_tokenizer(tokenizer),
-        "vocab_size": backbone.vocab_size,
-        "d_model": backbone.d_model,
-        "depth": backbone.depth,
-        "pattern": list(backbone.pattern),
-        "mixers": {name: _describe_alike(name, alike) for name, alike in mixers.items()},
-        "ffn": _describe_alike("ffn", [block.ffn for block in backbone.blocks]),
-        "norm": backbone.norm_kind,
-        "norm_eps": backbone.norm_eps,
-        **({"learned_positions": backbone.learned_positions} if backbone.positions else {}),
+        **keywords,
+        "mixers": {name: _describe(mixer) for name, mixer in mixers.items()},
+        "ffn": _describe(ffns[0]) if len(ffns) == 1 else list(map(_describe, ffns)),
     }
 
 
@@ -69,20 +80,47 @@ def _describe_tokenizer(tokenizer: Tokenizer) -> dict[str, str]:
     return {"kind": "bytes" if isinstance(tokenizer, ByteTokenizer) else "json"}
 
 
-def _describe_alike(name: str, alike: list[Any]) -> dict[str, Any]:
-    first, *rest = map(_describe_layer, alike)
-    if any(other != first for other in rest):
-        raise ValueError(f"cannot save a model whose {name!r} layers differ in kind or settings")
-    return first
+def _describe(layer: nn.Module) -> Description:
+    description = registry.describe(layer)
+    if description["kind"] != CUSTOM:
+        return description
+    if registry.kind_of(type(layer)):
+        unsaved = [k for k, v in registry.settings(layer).items() if CUSTOM in registry.kinds_in(v)]
+        warnings.warn(
+            f"load will need the factory of {type(layer).__name__}: its {', '.join(unsaved)} is "
+            "neither a JSON value nor a registered layer",
+            stacklevel=2,
+        )
+    return description | {"attributes": fingerprint(layer)}
 
 
-def blank(layer: Any, d_model: int) -> nn.Module:
-    """The layer as `load` would build it; one that is not ours stands for itself."""
-    saved = _describe_layer(layer)
-    return layer if saved["kind"] == CUSTOM else LAYERS[saved["kind"]](d_model, **saved["settings"])
+def _shortest_pattern(layers: list[nn.Module]) -> list[nn.Module]:
+    """The first few layers, whose kinds and settings the rest repeat."""
+    found = list(map(registry.describe, layers))
+    return layers[: next(n for n in range(1, len(found) + 1) if found[n:] == found[:-n])]
 
 
-def check_loadable(model: nn.Module, rebuilt: nn.Module) -> None:
+def is_built_in(description: Any) -> bool:
+    """Whether it names only our layers. Those build on the meta device, as a user's may not."""
+    kinds = registry.kinds_in(description)
+    return all(registry.is_built_in(registry.KINDS.get(kind, object)) for kind in kinds)
+
+
+def _blank(layer: nn.Module) -> Factory:
+    """Makes the layer as `load` would. One that is not registered stands for itself."""
+    description = registry.describe(layer)
+    if description["kind"] == CUSTOM:
+        return lambda _: layer
+    factory = registry.Described(description)
+    return factory if is_built_in(description) else cache(partial(_on_the_cpu, factory))
+
+
+def _on_the_cpu(factory: Factory, d_model: int) -> nn.Module:
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        return factory(d_model).to("meta")
+
+
+def _check_loadable(model: nn.Module, rebuilt: nn.Module) -> None:
     ours, theirs = ({(k, v.shape) for k, v in named_tensors(m).items()} for m in (model, rebuilt))
     if ours != theirs:
         name, _ = min(ours - theirs or theirs - ours)
@@ -92,18 +130,10 @@ def check_loadable(model: nn.Module, rebuilt: nn.Module) -> None:
         )
 
 
-def _describe_layer(layer: Any) -> dict[str, Any]:
-    layer = getattr(layer, "_orig_mod", layer)  # torch.compile's wrapper.
-    for kind, cls in LAYERS.items():
-        if type(layer) is cls:  # A subclass may compute something else.
-            return {"kind": kind, "settings": layer.settings()}
-    return {"kind": CUSTOM}
-
-
 def read_json(path: Path) -> dict[str, Any]:
     try:
         contents = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (RecursionError, ValueError) as error:
         raise InputError(f"{path} is truncated or is not JSON: {error}") from error
     if not isinstance(contents, dict):
         raise InputError(f"{path} is not a JSON object")
@@ -127,31 +157,6 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def write(
-    folder: Path, config: dict[str, Any], model: nn.Module, tokenizer: Tokenizer | None
-) -> None:
-    """Save into `folder`. A model already there is replaced only once the new one is on disk."""
-    if (folder / CONFIG).exists():
-        try:
-            read_config(folder)
-        except InputError as error:
-            raise FileExistsError(f"will not save over another file: {error}") from error
-    texts = {CONFIG: json.dumps(config, indent=2) + "\n"}
-    if isinstance(tokenizer, JsonTokenizer):
-        texts[TOKENIZER] = tokenizer.definition
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=folder, prefix=".saving-") as temporary:
-        staging = Path(temporary)
-        for name, text in texts.items():
-            (staging / name).write_text(text, encoding="utf-8")
-        _write_weights(model, staging / WEIGHTS)
-        shutil.copymode(staging / CONFIG, staging / WEIGHTS)  # safetensors ignores the umask.
-        for name in (*texts, WEIGHTS):
-            with (staging / name).open("r+b") as file:
-                os.fsync(file.fileno())
-        _move_into_place(staging, folder, list(texts))
-
-
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The state dict, with the names it would have if nothing in it were compiled."""
     tensors = model.state_dict(keep_vars=True)
@@ -167,16 +172,3 @@ def _write_weights(model: nn.Module, path: Path) -> None:
         else:
             ties[name] = names[id(tensor)]
     save_file(tensors, path, metadata=ties or None)
-
-
-def _move_into_place(staging: Path, folder: Path, texts: list[str]) -> None:
-    previous = [name for name in texts if (folder / name).exists()]
-    for name in previous:
-        shutil.copy(folder / name, staging / f"previous-{name}")
-    try:
-        for name in (*texts, WEIGHTS):
-            (staging / name).replace(folder / name)
-    finally:
-        if (staging / WEIGHTS).exists():  # The old weights are still there, and need their files.
-            for name in previous:
-                (staging / f"previous-{name}").replace(folder / name)

@@ -1,29 +1,26 @@
 """A config to a model. Whatever can be refused is refused here."""
 
-import inspect
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
-from torch import nn
 
 from hyenakit.data.files import local_path, reading
 from hyenakit.errors import InputError
 from hyenakit.layers import set_backend
+from hyenakit.layers.registry import KINDS, Factory
+from hyenakit.layers.streaming import takes
 from hyenakit.models import LanguageModel, load
-from hyenakit.models.backbone import Factory
 from hyenakit.models.model import Model
 from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer, Tokenizer
 from hyenakit.ops.runtime.dispatch import AUTO
 from hyenakit.training import schema
+from hyenakit.training.factories import factory, is_foreign, naming
 
 _ADVICE = {
     r"pass mixers=\{'(.*)': factory\}": r"pass +model.mixers.\1._target_=CLASS",
     r"pass ffn=factory": "pass model.ffn._target_=CLASS",
+    r"first import the module": "pass --import MODULE for the module",
     r"pass heads=": "convert it first, with hyenakit.load(FILE, heads=N).save(FOLDER)",
 }
 
@@ -57,29 +54,31 @@ def _new_model(config: schema.Config, spare_ids: int) -> LanguageModel:
     return model
 
 
-def language_model(
-    spec: schema.Model, vocab_size: int, norm: str = "rms", learned_positions: int | None = None
-) -> LanguageModel:
-    mixers = {name: _factory(f"model.mixers.{name}", layer) for name, layer in spec.mixers.items()}
-    ffn = _factory("model.ffn", spec.ffn)
-    with _blame("model", settings=["pattern"]):
+def language_model(spec: schema.Model, vocab_size: int) -> LanguageModel:
+    """`pattern` may also name a registered kind, which then has its default settings."""
+    entries = {name: name for name in spec.pattern if name in KINDS} | spec.mixers
+    mixers = {name: factory(f"model.mixers.{name}", layer) for name, layer in entries.items()}
+    with naming("model", settings=list(vars(spec))):
         return LanguageModel(
             vocab_size,
-            spec.d_model,
-            spec.depth,
+            **spec.keywords(),
             mixers=mixers,
-            pattern=spec.pattern,
-            ffn=ffn,
-            norm=norm,
-            learned_positions=learned_positions,
+            ffn=_ffns(spec),
+            tie_embeddings=spec.tie_embeddings,
         )
 
 
+def _ffns(spec: schema.Model) -> list[Factory]:
+    if spec.ffn_pattern is None:
+        return [factory("model.ffn", spec.ffn)]
+    return [factory(f"model.ffn_pattern.{i}", layer) for i, layer in enumerate(spec.ffn_pattern)]
+
+
 def _saved_model(path: str, spec: schema.Model, tokenizer_path: str | None) -> Model:
-    """A file cannot name a user's own layers, so those come from `spec`."""
-    own = {name: layer for name, layer in spec.mixers.items() if _is_foreign(layer)}
-    mixers = {name: _factory(f"model.mixers.{name}", layer) for name, layer in own.items()}
-    ffn = _factory("model.ffn", spec.ffn) if _is_foreign(spec.ffn) else None
+    """A file cannot name a user's unregistered layers, so those come from `spec`."""
+    own = {name: layer for name, layer in spec.mixers.items() if is_foreign(layer)}
+    mixers = {name: factory(f"model.mixers.{name}", layer) for name, layer in own.items()}
+    ffn = _ffns(spec) if any(map(is_foreign, spec.ffn_pattern or [spec.ffn])) else None
     try:
         model = load(local_path(path), dtype=torch.float32, mixers=mixers or None, ffn=ffn).train()
     except (InputError, OSError) as error:  # What `load` asks for, in a command's terms.
@@ -99,10 +98,6 @@ def _saved_model(path: str, spec: schema.Model, tokenizer_path: str | None) -> M
     return model
 
 
-def _is_foreign(layer: dict[str, Any]) -> bool:
-    return not str(layer.get("_target_")).startswith("hyenakit.")
-
-
 def _tokenizer(path: str | None) -> Tokenizer:
     if path is None:
         return ByteTokenizer()
@@ -110,48 +105,11 @@ def _tokenizer(path: str | None) -> Tokenizer:
         return JsonTokenizer.from_file(file.absolute())
 
 
-def _factory(key: str, layer: dict[str, Any]) -> Factory:
-    if "_target_" not in layer:
-        raise InputError(f"{key} needs a _target_: the dotted name of its class")
-    try:
-        partial = instantiate(layer, _partial_=True, _convert_="all")
-    except InstantiationException as error:
-        if not isinstance(error.__cause__, ImportError | ValueError | None):
-            raise
-        reason = str(error.__cause__ or error).splitlines()[:2]
-        raise InputError(f"{key}._target_: {' '.join(reason)}") from error
-    try:
-        inspect.signature(partial.func).bind(0, **partial.keywords)
-    except TypeError as error:
-        raise InputError(f"{key}: {layer['_target_']} {error}") from error
-
-    def build(d_model: int) -> nn.Module:
-        with _blame(key, settings=["d_model", *partial.keywords]):
-            return partial(d_model)
-
-    return build
-
-
-@contextmanager
-def _blame(key: str, settings: list[str]) -> Iterator[None]:
-    """Report an error that names one of the user's settings. Any other is a bug, and passes on."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        if isinstance(error, InputError) or set(re.findall(r"\w+", str(error))).isdisjoint(
-            settings
-        ):
-            raise
-        raise InputError(f"{key}: {error}") from error
-
-
 def check_mixers_take(model: Model, keyword: str, purpose: str) -> None:
     """A user's own mixer may lack `segments` or `mask`."""
     blocks: Any = model.backbone.blocks
     for name, block in zip(model.backbone.pattern, blocks, strict=False):
-        try:
-            inspect.signature(block.mixer.forward).bind_partial(**{keyword: None})
-        except TypeError as error:
+        if not takes(block.mixer.forward, keyword):
             raise InputError(
                 f"model.mixers.{name} must take forward(x, {keyword}=...) to {purpose}"
-            ) from error
+            )

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch._functorch import config as autograd_config
 from torch.utils.checkpoint import checkpoint
 
-from hyenakit.models.backbone import Backbone, Block
+from hyenakit.models.backbone import Backbone
+from hyenakit.models.block import Block
 
 COMPILER_SETTINGS = {
     "optimize_ddp": False,  # Gradients already leave block by block, so no graph needs cutting.

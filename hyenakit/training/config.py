@@ -1,19 +1,26 @@
 """Command-line overrides to a typed config, through Hydra."""
 
 from collections.abc import Sequence
+from dataclasses import MISSING, fields
 from functools import reduce
 from importlib.resources import files
 from typing import cast
 
 import hydra
+from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
 from hyenakit.errors import InputError
-from hyenakit.training.schema import Config
+from hyenakit.training.schema import Config, Model
 
 CONFIGS = "hyenakit.configs"
+ConfigStore.instance().store(
+    "hyenakit_model_defaults",
+    {key.name: key.default for key in fields(Model) if key.default is not MISSING},
+    package="model",
+)
 
 # Hydra's grammar rejects or rewrites ordinary names, so these values never pass through it.
 PATH_KEYS = ("data.path", "data.val_path", "data.tokenizer", "init_from", "output")

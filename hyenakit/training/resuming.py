@@ -46,7 +46,7 @@ def settings(config: schema.Config) -> dict[str, Any]:
 def check_continues(saved: Checkpoint, task: Task) -> list[str]:
     """Refuse another model or other data, and describe the changes that are allowed."""
     now = settings(task.config)
-    later = {name: key.default for name, _, key in schema.leaves(task.config)}
+    later = {name: key.default for name, _, key in schema.leaves(task.config) if name in now}
     before = {name: value for name, value in later.items() if value is not MISSING} | saved.settings
     if saved.settings.get("data.format", AS_RELEASED) == AS_RELEASED:
         before["data.format"] = now["data.format"]  # Any that gives the same tokens will do.

@@ -9,6 +9,8 @@ from typing import Any
 
 from hyenakit.data.formats import AUTO, NAMES
 from hyenakit.errors import InputError
+from hyenakit.models.config import Config as ModelConfig
+from hyenakit.models.config import setting
 
 Rule = tuple[str, Callable[[Any], bool]]
 
@@ -40,13 +42,12 @@ def key(meaning: str, rule: Rule | None = None, default: Any = MISSING) -> Any:
     return field(default=default, metadata={"meaning": meaning, "rule": rule})
 
 
-@dataclass
-class Model:
-    d_model: int = key("width", COUNT)
-    depth: int = key("number of blocks", COUNT)
-    pattern: list[str] = key("the mixer of each block, repeated over the depth")
+@dataclass(kw_only=True)
+class Model(ModelConfig):
     mixers: dict[str, dict[str, Any]] = key("each mixer's class and keywords")
     ffn: dict[str, Any] = key("the feed-forward layer's class and keywords")
+    ffn_pattern: list[Any] | None = setting("feed-forward layers in turn, in place of ffn", None)
+    tie_embeddings: bool = setting("the head shares the embedding's weight", False)
 
 
 @dataclass

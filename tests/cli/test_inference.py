@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 import hyenakit
-from hyenakit.cli import features, main
+from hyenakit.cli import main
 from hyenakit.data.terminal import printable
-from hyenakit.models import chunks
+from hyenakit.inference import chunks
 from hyenakit.models.tokenizer import JsonTokenizer
 from tests.data.samples import WORDS, write_json_lines, write_tokenizer
 from tests.models.builders import small_model, word_tokenizer
@@ -103,15 +103,6 @@ def test_scoring_a_longer_record_takes_no_more_memory(command, monkeypatch):
     assert peaks[1] <= peaks[0]
 
 
-def test_short_records_share_batches_of_bounded_size(command, monkeypatch):
-    shapes, whole = [], chunks.whole
-    monkeypatch.setattr(features, "ROWS_IN_A_BATCH", 3)
-    monkeypatch.setattr(chunks, "whole", lambda *a: shapes.append(a[1].shape) or whole(*a))
-    write_json_lines(Path("a.jsonl"), ["ab", "a", "ab", "ab", "x" * 8, "a"])
-    command("score", "model", "a.jsonl")
-    assert shapes == [(3, 2), (2, 8), (1, 1)]
-
-
 def test_names_stay_text_on_one_line(command):
     names = ["=1+1", "a\tb\nc", "\x1b[2J", '"quoted', "[bold]é"]
     rows = (json.dumps({"name": name, "text": "ab"}) for name in names)
@@ -136,10 +127,10 @@ def test_embed_saves_what_each_record_gives_alone(command, pool, causal):
 
 
 def test_an_interrupted_embed_leaves_no_file(monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(features, "_alone", interrupt)
+    monkeypatch.setattr(chunks, "features", interrupt)
     assert main(["embed", "model", "a.fa", "-o", "out.npy"]) == 130
     assert not Path("out.npy").exists()
 

@@ -19,10 +19,12 @@ MIXERS = {
     "hyena-se": partial(layers.HyenaSE, groups=2),
     "hyena-mr": layers.HyenaMR,
     "hyena-li": layers.HyenaLI,
+    "long-conv": partial(layers.LongConv, filter=layers.filters.ModalFilter),
     "attention": partial(layers.Attention, heads=2, kv_heads=1),
     "attention-local": partial(layers.Attention, heads=2, window=9, bias=True),
 }
 BIDIRECTIONAL = {
+    "both-ways": partial(layers.Bidirectional, mixer=partial(layers.HyenaSE, groups=2)),
     "hyena-bidirectional": partial(MIXERS["hyena"], causal=False),
     "attention-bidirectional": partial(MIXERS["attention"], causal=False),
 }

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from hyenakit import layers
+from hyenakit.layers.filters import ExplicitFilter
 from hyenakit.ops.runtime.usage import record_backends
 from tests.support import DEVICE, relative_error
 
@@ -38,6 +39,12 @@ LAYERS = {
         {"attention"},
         "all",
     ),
+    "long-conv": (
+        partial(layers.LongConv, filter=partial(ExplicitFilter, taps=30)),
+        {"fir_conv"},
+        "later",
+    ),
+    "bidirectional": (partial(layers.Bidirectional, mixer=layers.S4D), SSM | {"linear"}, "all"),
     "swiglu": (layers.SwiGLU, {"swiglu"}, "own"),
     "mlp": (layers.MLP, set(), "own"),
 }
@@ -84,7 +91,7 @@ def assert_all_close(got, want, limit):
 
 def test_every_public_layer_is_listed():
     listed = {getattr(factory, "func", factory).__name__ for factory, _, _ in LAYERS.values()}
-    assert listed == set(layers.__all__) - {"param_groups", "set_backend"}
+    assert listed == set(layers.__all__) - {"Mixer", "filters", "param_groups", "set_backend"}
 
 
 def test_float32_agrees_with_float64_and_trains_every_parameter(layer, x):
@@ -139,7 +146,7 @@ def test_half_precision_stays_close_at_length_4096(layer, dtype):
 def test_building_in_half_precision_is_like_casting(build):
     built, cast = build(dtype=torch.bfloat16).state_dict(), build().bfloat16().state_dict()
     assert {k: v.dtype for k, v in built.items()} == {k: v.dtype for k, v in cast.items()}
-    assert built["out_proj.weight"].dtype == torch.bfloat16
+    assert torch.bfloat16 in {tensor.dtype for tensor in built.values()}
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -226,7 +233,7 @@ def test_the_kernels_train_a_layer_under_autocast(name):
 
 def test_only_projection_weights_decay(layer):
     decayed, _ = layers.param_groups(copy.deepcopy(layer), 0.1)
-    projections = [m.weight.shape for m in layer.children() if isinstance(m, nn.Linear)]
+    projections = [m.weight.shape for m in layer.modules() if isinstance(m, nn.Linear)]
     assert [p.shape for p in decayed["params"]] == projections
 
 

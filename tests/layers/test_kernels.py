@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hyenakit import layers, ops
-from hyenakit.layers.streaming import overwrite
+from hyenakit.layers.state import overwrite
 from hyenakit.ops.runtime.dispatch import OPS
 from hyenakit.ops.runtime.usage import record_backends
 from tests.layers.mixers import BIDIRECTIONAL, MIXERS, build, exact, packed, padded_rows, streamed

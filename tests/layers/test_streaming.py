@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounter
 from torch.utils.flop_counter import FlopCounterMode
 
+from hyenakit import State
 from hyenakit.layers import set_backend
-from hyenakit.layers.streaming import State, check_state
 from tests.layers.mixers import (
     BIDIRECTIONAL,
     MIXERS,
@@ -98,9 +98,10 @@ def test_a_constant_state_needs_no_length(name):
 
 def test_attention_is_as_exact_a_billion_positions_on():
     layer, x = build("attention-local"), inputs(1, 30)
-    _, *caches = check_state(layer.init_state(1))
+    start = layer.init_state(1)
+    late = {name: start[name] for name in start} | {"seen": torch.tensor([10**9], device=DEVICE)}
     with torch.no_grad():
-        y, _ = layer.advance(x, State([torch.tensor([10**9], device=DEVICE), *caches]))
+        y, _ = layer.advance(x, State(late))
     assert relative_error(y[:, layer.window :], exact(layer, x)[:, layer.window :]) < 1e-5
 
 

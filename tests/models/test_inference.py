@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hyenakit import layers
-from hyenakit.models import chunks
+from hyenakit.inference import chunks
 from tests.models.builders import MIXERS, RunningMean, random_ids, small_model
 from tests.support import DEVICE, relative_error
 

@@ -1,23 +1,121 @@
-"""What filters have in common: no weight decay and, for the long ones, no half precision."""
+"""A filter of any kind, from its impulse response."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hyenakit import ops
 from hyenakit.layers.base import Device, OpCaller, Placement
+from hyenakit.layers.context import WHOLE, Context
+from hyenakit.layers.documents import convolved
+from hyenakit.layers.padding import is_readable
+from hyenakit.layers.streaming import Step, check_room, read_runs, write_runs
+from hyenakit.ops.runtime.checks import check_tensor
 from hyenakit.ops.runtime.dispatch import AUTO
 from hyenakit.ops.runtime.operators import trained
-from hyenakit.ops.runtime.precision import HALF_DTYPES
+from hyenakit.ops.runtime.precision import HALF_DTYPES, autocast_disabled, output_dtype
 
 
 class Filter(OpCaller):
-    """A module that holds a filter's parameters and convolves with it."""
+    """A module that holds a filter's parameters and convolves with it.
 
-    def empty_state(self, batch: int, channels: int, max_length: int | None) -> list[Tensor]:
-        """The tensors that `forward` recalls in a step of `advance`, in that order."""
-        raise NotImplementedError
+    A subclass writes `impulse_response`, and gets `fft_conv`, padding, packing and streaming. It
+    may have a (channels,) parameter `skip`, which adds `skip * u`, and may set `max_length`.
+
+    Its parameters are spared weight decay. They stay float32 when the model around them is cast
+    to half precision: the rounding error of a pole or a frequency is multiplied by the lag.
+    """
+
+    causal = True
+    max_length: int | None = None
+    stages = 1  # Convolutions in a row, each after a gate of its own.
+    _stays_float32 = True
+
+    def impulse_response(self, length: int) -> Tensor:
+        """The (channels, length) weights of lags 0 to `length - 1`, less any `skip`.
+
+        The weight of a lag must not depend on `length`. It is computed outside autocast.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define impulse_response")
+
+    def forward(
+        self,
+        u: Tensor,
+        pre_gate: Tensor | None = None,
+        *later_gates: Tensor,
+        post_gate: Tensor | None = None,
+        context: Context = WHOLE,
+    ) -> Tensor:
+        """`post_gate * conv(pre_gate * u)`, of (batch, channels, length) signals.
+
+        `context` is what a mixer's `mix` was given. A filter of several stages takes a gate each.
+        """
+        (segments, step, length), gates = context, (pre_gate, *later_gates)
+        if len(gates) != self.stages:
+            raise ValueError(f"a filter of {self.stages} stages takes as many gates before them")
+        if step is not None:
+            for stage, gate in enumerate(gates):
+                u = self._continue(u if gate is None else u * gate, stage, step)
+            return u if post_gate is None else u * post_gate
+        length = u.shape[2] if length is None else length
+        if self.max_length is not None and length > self.max_length:
+            raise ValueError(f"length must be at most max_length={self.max_length}, got {length}")
+        for stage, gate in enumerate(gates):
+            if gate is not None and not self.causal and segments is None and length < u.shape[2]:
+                gate[..., length:].zero_()  # The future must not hold the padding.
+            last = post_gate if stage == self.stages - 1 else None
+            u = convolved(self._convolution(u, stage), u, gate, last, segments)
+        return u
+
+    def no_weight_decay(self) -> list[str]:
+        """The names of the parameters that `param_groups` spares: all of them."""
+        return [name for name, _ in self.named_parameters()]
+
+    def _convolution(self, u: Tensor, stage: int) -> Callable[..., Tensor]:
+        """An op with this stage's weights, for inputs as long as u."""
+        length = max(u.shape[2], 1)
+        with autocast_disabled(u.device):
+            k = self.impulse_response(length)
+        check_tensor("impulse_response(length)", k, channels=u.shape[1], length=length)
+        skip = getattr(self, "skip", None)
+        return partial(ops.fft_conv, k=k, skip=skip, backend=self.backends["fft_conv"])
+
+    def _empty_parts(self, batch: int, max_length: int | None) -> dict[str, Tensor]:
+        """The zeros that the first step recalls, by name: room for every input of each stage."""
+        limit = self.max_length
+        if (size := max_length or limit) is None:
+            raise ValueError(f"max_length is required: {type(self).__name__} keeps every input")
+        if limit is not None and size > limit:
+            raise ValueError(f"max_length must be at most the layer's {limit}, got {max_length}")
+        like = self._a_number_per_channel()
+        parts = {}
+        for stage in range(self.stages):
+            parts[f"seen{stage}"] = like.new_zeros(batch, dtype=torch.int64)
+            parts[f"inputs{stage}"] = like.new_zeros(
+                batch, len(like), size, dtype=output_dtype(like)
+            )
+        return parts
+
+    def _a_number_per_channel(self) -> Tensor:
+        """On the device and in the dtype of the weights."""
+        return self.impulse_response(1)[:, 0]
+
+    def _continue(self, x: Tensor, stage: int, step: Step) -> Tensor:
+        """Add the new inputs to those of the past, and convolve all of them."""
+        batch, channels, length = x.shape
+        seen = step.recall(self, f"seen{stage}", batch)
+        inputs = step.recall(self, f"inputs{stage}", batch, channels, None)
+        check_room(seen, length, inputs.shape[2])
+        inputs = write_runs(inputs, 2, seen, x)
+        step.keep(self, f"seen{stage}", seen + step.real(length))
+        step.keep(self, f"inputs{stage}", inputs)
+        # On a GPU one shape serves every step, and so does one kernel and one CUDA graph.
+        if seen.is_cpu and is_readable(seen) and batch:
+            inputs = inputs[..., : int(seen.max()) + length]
+        return read_runs(self._convolution(inputs, stage)(inputs.to(x.dtype)), 2, seen, length)
 
     def _step_backend(self, kind: str, u: Tensor, *others: Tensor | None) -> str | None:
         """The backend of `<kind>_step`, if that op can stand in for `<kind>_conv` on these."""
@@ -25,21 +123,6 @@ class Filter(OpCaller):
         if u.shape[2] != 1 or convolution not in (AUTO, "triton") or trained(u, *others):
             return None
         return convolution if step == AUTO else step
-
-    def no_weight_decay(self) -> list[str]:
-        return [name for name, _ in self.named_parameters()]
-
-
-class Float32Filter(Filter):
-    """A filter whose tensors stay float32 when the model around it is cast to half precision.
-
-    The rounding error of a pole or a frequency is multiplied by the lag, and ruins a long filter.
-    """
-
-    @staticmethod
-    def placement(device: Device, dtype: torch.dtype | None) -> Placement:
-        dtype = torch.promote_types(dtype or torch.get_default_dtype(), torch.float32)
-        return Placement(device=device, dtype=dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Intercept `to`, `half`, `bfloat16` and their kin, which all pass through here."""
@@ -50,4 +133,9 @@ class Float32Filter(Filter):
                 tensor.to(result.device, torch.float32) if result.dtype in HALF_DTYPES else result
             )
 
-        return super()._apply(convert, recurse)
+        return super()._apply(convert if self._stays_float32 else fn, recurse)
+
+
+def at_least_float32(device: Device, dtype: torch.dtype | None) -> Placement:
+    dtype = torch.promote_types(dtype or torch.get_default_dtype(), torch.float32)
+    return Placement(device=device, dtype=dtype)

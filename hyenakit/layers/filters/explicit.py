@@ -1,24 +1,33 @@
 """A filter that stores its taps."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from hyenakit import ops
 from hyenakit.layers.base import Device, Placement
+from hyenakit.layers.checks import check_counts, check_flags, checked_groups
 from hyenakit.layers.context import WHOLE, Context
+from hyenakit.layers.documents import convolved
 from hyenakit.layers.filters.base import Filter
+from hyenakit.layers.registry import register_layer
 from hyenakit.layers.streaming import read_runs
-from hyenakit.ops.runtime.convolution import gated
+from hyenakit.ops.runtime.convolution import gated, per_channel
 from hyenakit.ops.runtime.precision import working_dtype
 
 
+@register_layer
 class ExplicitFilter(Filter):
     """A short causal filter. `taps` is (groups, taps), and tap 0 meets the current position.
 
     Each of the `groups` rows serves a run of consecutive channels; by default, one channel.
+    `skip` adds `skip * u`, and `bias` a constant, to each channel.
     """
+
+    _stays_float32 = False
 
     def __init__(
         self,
@@ -32,8 +41,12 @@ class ExplicitFilter(Filter):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        groups = checked_groups(groups, "channels", channels)
+        check_counts(taps=taps)
+        check_flags(skip=skip, bias=bias)
+        self.channels = channels
         placement = Placement(device=device, dtype=dtype)
-        self.taps = nn.Parameter(torch.empty(groups or channels, taps, **placement))
+        self.taps = nn.Parameter(torch.empty(groups, taps, **placement))
         self.skip = nn.Parameter(torch.empty(channels, **placement)) if skip else None
         self.bias = nn.Parameter(torch.empty(channels, **placement)) if bias else None
         self.reset_parameters()
@@ -48,11 +61,10 @@ class ExplicitFilter(Filter):
         if self.bias is not None:
             self.bias.zero_()
 
-    def empty_state(self, batch: int, channels: int, max_length: int | None) -> list[Tensor]:
-        shape = batch, channels, self.taps.shape[1] - 1
-        return [self.taps.new_zeros(shape, dtype=working_dtype(self.taps))]
+    def impulse_response(self, length: int) -> Tensor:
+        return per_channel(F.pad(self.taps, (0, length - self.taps.shape[1])), self.channels)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         u: Tensor,
         pre_gate: Tensor | None = None,
@@ -64,8 +76,9 @@ class ExplicitFilter(Filter):
         weights = self.taps, self.skip
         options: dict[str, Any] = {"bias": self.bias, "pre_gate": pre_gate, "post_gate": post_gate}
         if step is None:
-            return ops.fir_conv(u, *weights, **options, segments=segments, backend=backend)
-        old = step.recall(*u.shape[:2], self.taps.shape[1] - 1)
+            op = partial(ops.fir_conv, k=self.taps, skip=self.skip, bias=self.bias, backend=backend)
+            return convolved(op, u, pre_gate, post_gate, segments)
+        old = step.recall(self, "history", *u.shape[:2], self.taps.shape[1] - 1)
         if name := self._step_backend("fir", u, old, *weights, *options.values()):
             y, new = ops.fir_step(
                 u, *weights, **options, history=old, counts=step.counts, backend=name
@@ -73,11 +86,15 @@ class ExplicitFilter(Filter):
         else:
             y = ops.fir_conv(u, *weights, **options, history=old, backend=backend)
             new = _latest(old, u, pre_gate, step.counts)
-        step.keep(new)
+        step.keep(self, "history", new)
         return y
 
     def extra_repr(self) -> str:
         return f"groups={self.taps.shape[0]}, taps={self.taps.shape[1]}"
+
+    def _empty_parts(self, batch: int, max_length: int | None) -> dict[str, Tensor]:
+        shape = batch, self.channels, self.taps.shape[1] - 1
+        return {"history": self.taps.new_zeros(shape, dtype=working_dtype(self.taps))}
 
 
 def _latest(history: Tensor, u: Tensor, pre_gate: Tensor | None, counts: Tensor | None) -> Tensor:

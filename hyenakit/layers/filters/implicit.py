@@ -1,26 +1,43 @@
 """Hyena's long filter: a small sine network of the lag, under a decaying window."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from hyenakit import ops
 from hyenakit.layers.base import Device
-from hyenakit.layers.context import WHOLE, Context
-from hyenakit.layers.filters.base import Float32Filter
-from hyenakit.layers.streaming import Step, check_room, is_readable, read_runs, write_runs
-from hyenakit.ops.runtime.precision import output_dtype
+from hyenakit.layers.checks import check_counts, check_flags, check_number
+from hyenakit.layers.filters.base import Filter, at_least_float32
+from hyenakit.layers.registry import register_layer
 
+MOST_STAGES = 63
 SINE_LAYERS = 3
 SINE_FREQUENCY = 10.0
 
 
-class ImplicitFilter(Float32Filter):
-    """`stages` long convolutions in a row, whose taps all come from one network.
+class Parameters(nn.Module):
+    """A list that is called for its parameters, since an offloader fetches them on a call."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__()
+        for index, tensor in enumerate(tensors):
+            self.register_parameter(str(index), nn.Parameter(tensor))
+
+    def forward(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self._parameters]
+
+
+@register_layer
+class ImplicitFilter(Filter):
+    """Hyena's filter, for inputs of up to `max_length`: a sine network of the lag, in a window.
 
     k[t] = gain * (exp(-decay * t) + window_shift) * (readout @ sines(features[t]))
+
+    The network maps `features` features of a lag through layers of `width`. It gives the taps of
+    `stages` convolutions in a row, and with `causal=False` also taps for the future.
 
     `features`, `decay` and `gain` are buffers: saved, but not trained. The rows of `readout` run
     over (stage, direction, channel), where the directions are the past and then any future.
@@ -35,21 +52,26 @@ class ImplicitFilter(Float32Filter):
         channels: int,
         max_length: int,
         *,
-        stages: int,
-        causal: bool,
-        features: int,
-        width: int,
-        window_shift: float,
+        stages: int = 1,
+        causal: bool = True,
+        features: int = 5,
+        width: int = 64,
+        window_shift: float = 0.0,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        placement = self.placement(device, dtype)
+        check_counts(channels=channels, max_length=max_length, features=features, width=width)
+        check_counts(stages=stages, maximum=MOST_STAGES)
+        check_flags(causal=causal)
+        check_number("window_shift", window_shift, minimum=0)
+        self.max_length, self.stages, self.causal = max_length, stages, causal
         self.window_shift = window_shift
+        placement = at_least_float32(device, dtype)
         rows = (stages, 1 if causal else 2, channels)
         fan_ins = [features] + [width] * (SINE_LAYERS - 1)
-        self.weights = nn.ParameterList(torch.empty(width, n, **placement) for n in fan_ins)
-        self.biases = nn.ParameterList(torch.empty(width, **placement) for _ in fan_ins)
+        self.weights = Parameters(torch.empty(width, n, **placement) for n in fan_ins)
+        self.biases = Parameters(torch.empty(width, **placement) for _ in fan_ins)
         self.frequency = nn.Parameter(torch.empty(width, **placement))
         self.readout = nn.Parameter(torch.empty(*rows, width, **placement))
         self.skip = nn.Parameter(torch.empty(stages, channels, **placement))
@@ -60,7 +82,7 @@ class ImplicitFilter(Float32Filter):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        for weight, bias in zip(self.weights, self.biases, strict=True):
+        for weight, bias in zip(self.weights(), self.biases(), strict=True):
             weight.normal_(std=math.sqrt(2 / weight.shape[1]) / SINE_FREQUENCY)
             bias.zero_()
         self.frequency.fill_(SINE_FREQUENCY)
@@ -81,8 +103,8 @@ class ImplicitFilter(Float32Filter):
         """One filter's first `length` taps, up to `max_length` of them: (channels, taps)."""
         return ops.hyena_filter(
             self.features[: min(length, len(self.features))],
-            list(self.weights),
-            list(self.biases),
+            self.weights(),
+            self.biases(),
             self.frequency,
             _row(_row(self.readout, stage), direction),
             self.decay[stage, direction, :, 0],
@@ -91,62 +113,22 @@ class ImplicitFilter(Float32Filter):
             backend=self.backends["hyena_filter"],
         )
 
-    def empty_state(self, batch: int, channels: int, max_length: int | None) -> list[Tensor]:
-        limit = len(self.features)
-        if max_length is not None and max_length > limit:
-            raise ValueError(f"max_length must be at most the layer's {limit}, got {max_length}")
-        shape, dtype = (batch, channels, max_length or limit), output_dtype(self.skip)
-        histories = [self.skip.new_zeros(shape, dtype=dtype) for _ in self.skip]
-        return [self.skip.new_zeros(batch, dtype=torch.int64), *histories]
+    def impulse_response(self, length: int) -> Tensor:
+        """That of the first stage, over the past. It ends at `max_length`."""
+        return self.taps(length)
 
-    def forward(
-        self,
-        u: Tensor,
-        *pre_gates: Tensor,
-        post_gate: Tensor | None = None,
-        context: Context = WHOLE,
-    ) -> Tensor:
-        """Gate and convolve u once per stage, then apply `post_gate`."""
-        segments, step, length = context
-        length, limit = u.shape[2] if length is None else length, len(self.features)
-        if step is None and length > limit:
-            raise ValueError(f"length must be at most max_length={limit}, got {length}")
-        if step is not None:
-            u = self._advance(u, pre_gates, step)
-            return u if post_gate is None else u * post_gate
-        for stage, pre_gate in enumerate(pre_gates):
-            if self.readout.shape[1] == 2 and segments is None and length < u.shape[2]:
-                pre_gate[..., length:].zero_()  # The future must not hold the padding.
-            gate = post_gate if stage == len(pre_gates) - 1 else None
-            u = self._convolve(u, stage, pre_gate=pre_gate, post_gate=gate, segments=segments)
-        return u
-
-    def _advance(self, u: Tensor, pre_gates: tuple[Tensor, ...], step: Step) -> Tensor:
-        """Add the new inputs to each stage's history, and convolve all of that."""
-        batch, channels, length = u.shape
-        seen = step.recall(batch)
-        step.keep(seen + step.real(length))
-        for stage, pre_gate in enumerate(pre_gates):
-            history = step.recall(batch, channels, None)
-            check_room(seen, length, history.shape[2])
-            history = write_runs(history, 2, seen, u * pre_gate)
-            step.keep(history)
-            # On a GPU one shape serves every step, and so does one kernel and one CUDA graph.
-            if seen.is_cpu and is_readable(seen) and batch:
-                history = history[..., : int(seen.max()) + length]
-            u = read_runs(self._convolve(history.to(u.dtype), stage), 2, seen, length)
-        return u
-
-    def _convolve(self, u: Tensor, stage: int, **options: Any) -> Tensor:
-        length, bidirectional = max(u.shape[-1], 1), self.readout.shape[1] == 2
-        return ops.fft_conv(
-            u,
-            self.taps(length, stage),
-            _row(self.skip, stage),
-            k_future=self.taps(length, stage, direction=1) if bidirectional else None,
+    def _convolution(self, u: Tensor, stage: int) -> Callable[..., Tensor]:
+        length = max(u.shape[2], 1)
+        return partial(
+            ops.fft_conv,
+            k=self.taps(length, stage),
+            skip=_row(self.skip, stage),
+            k_future=None if self.causal else self.taps(length, stage, direction=1),
             backend=self.backends["fft_conv"],
-            **options,
         )
+
+    def _a_number_per_channel(self) -> Tensor:
+        return self.skip[0]
 
     def _range(self, count: int) -> Tensor:
         return torch.arange(count, device=self.decay.device, dtype=self.decay.dtype)

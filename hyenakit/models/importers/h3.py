@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hyenakit.layers import H3, MLP, Attention
-from hyenakit.models.backbone import Factory
+from hyenakit.layers.registry import Factory
 from hyenakit.models.importers.files import read_torch
 from hyenakit.models.importers.h3_names import current_layout
 from hyenakit.models.importers.h3_options import check_recorded_options

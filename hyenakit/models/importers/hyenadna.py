@@ -12,7 +12,7 @@ from hyenakit.errors import InputError
 from hyenakit.layers import MLP, Hyena
 from hyenakit.layers.filters.implicit import SINE_LAYERS
 from hyenakit.layers.hyena import SHORT_TAPS
-from hyenakit.models.backbone import NORM_EPS
+from hyenakit.models.config import Config
 from hyenakit.models.importers.files import names_a_tensor
 from hyenakit.models.importers.hugging_face import read_weights
 from hyenakit.models.importers.skeleton import fill_backbone
@@ -78,7 +78,7 @@ def _build(config: dict[str, Any]) -> LanguageModel:
         hyena_order=2,
         short_filter_order=SHORT_TAPS,
         num_inner_mlps=SINE_LAYERS - 1,
-        layer_norm_epsilon=NORM_EPS,  # Theirs sets the last norm's alone.
+        layer_norm_epsilon=Config.norm_eps,  # Theirs sets the last norm's alone.
         **RESEARCH_OPTIONS,
     )
     hyena = partial(

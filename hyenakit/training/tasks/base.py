@@ -17,6 +17,7 @@ from hyenakit.ops.runtime.dispatch import AUTO
 from hyenakit.ops.runtime.planning import rehearsal
 from hyenakit.ops.runtime.usage import record_backends
 from hyenakit.training import schema
+from hyenakit.training.causality import check_causal
 from hyenakit.training.hardware import Hardware
 
 
@@ -30,6 +31,7 @@ class Task(nn.Module):
 
     unit: str
     fixed_shapes = True
+    predicts_next_token = False  # If so, the model must be causal.
     packed = False  # Whether training batches have segments.
     train_batches: Batches
     val_batches: Batches
@@ -67,6 +69,9 @@ class Task(nn.Module):
         Of our own blocks this is a rehearsal, which compiles all their kernels side by side.
         """
         self.model.to(hardware.device)
+        if self.predicts_next_token:
+            with hardware.autocast():
+                check_causal(self.model, self.config, hardware.device)
         batch = move_data_to_device(batch, hardware.device)
         rehearsing = hardware.device.type == "cuda" and self.only_our_code
         keep_no_activations = saved_tensors_hooks(lambda _: None, lambda nothing: nothing)

@@ -53,7 +53,7 @@ class LabelTask(Task):
         self.val_batches = batches(val, in_order(len(val), batch_size=size))
 
     def forward(self, batch: LabelledBatch) -> Tensor:
-        return self.model(batch.inputs, mask=batch.mask).float()
+        return self.model._of_right_padded(batch.inputs, batch.mask).float()
 
     def describe_data(self) -> dict[str, str]:
         return self.tables.notes

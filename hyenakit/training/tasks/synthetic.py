@@ -1,6 +1,7 @@
 """The H3 paper's tests of in-context learning, with the model that its authors trained on them."""
 
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,7 @@ class Synthetic(Task):
 
     model: LanguageModel
     unit = "nats per token and per answer"
+    predicts_next_token = True
 
     def __init__(self, config: schema.Config) -> None:
         _refuse_files(config)
@@ -72,7 +74,8 @@ def _model(config: schema.Config, vocab_size: int) -> LanguageModel:
     spec = config.model
     used = [spec.mixers.get(name, {}) for name in spec.pattern[: spec.depth]]
     positions = config.data.length if any(mixer.get("rotary") is False for mixer in used) else None
-    model = assembly.language_model(spec, vocab_size, norm="layer", learned_positions=positions)
+    spec = replace(spec, norm="layer", learned_positions=spec.learned_positions or positions)
+    model = assembly.language_model(spec, vocab_size)
     assembly.fit_to_run(model, config)
     if not model.backbone.causal:
         raise InputError(

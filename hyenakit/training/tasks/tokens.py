@@ -9,6 +9,7 @@ from hyenakit.errors import InputError
 from hyenakit.models import LanguageModel
 from hyenakit.ops.runtime.dispatch import bind
 from hyenakit.training import assembly, schema
+from hyenakit.training.causality import check_causal
 from hyenakit.training.hardware import Hardware
 from hyenakit.training.loss import head_cross_entropy
 from hyenakit.training.sample import sample
@@ -48,16 +49,11 @@ class NextToken(TokenTask):
     """Each token from those before it."""
 
     unit = "nats per token"
+    predicts_next_token = True
 
     def __init__(self, config: schema.Config) -> None:
         model = _language_model(config, spare_ids=0)
-        for name, block in zip(model.backbone.pattern, model.backbone.blocks, strict=False):
-            if not getattr(block.mixer, "causal", True):
-                owner = f"the mixer {name} of {config.init_from}"
-                raise InputError(
-                    f"{owner if config.init_from else f'model.mixers.{name}'} must be causal, "
-                    "or it sees the token to predict; task=masked trains a bidirectional model"
-                )
+        check_causal(model, config)  # What a layer says of itself, before the data is read.
         super().__init__(model, config, model.backbone.vocab_size)
 
     def sample(self, hardware: Hardware) -> str:

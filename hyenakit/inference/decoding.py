@@ -2,28 +2,53 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hyenakit.layers.base import Layer
+from hyenakit.inference import chunks
+from hyenakit.inference.sampling import Sampler
+from hyenakit.layers.checks import check_counts
 from hyenakit.layers.padding import real_first
-from hyenakit.layers.streaming import State, overwrite
-from hyenakit.models import chunks
-from hyenakit.models.backbone import Backbone
-from hyenakit.models.sampling import Sampler
+from hyenakit.layers.planned import is_all_ours
+from hyenakit.layers.state import State, overwrite
+
+if TYPE_CHECKING:
+    from hyenakit.models import Backbone, LanguageModel
 
 _STEPS_WORTH_A_GRAPH = 8
 
 
-def continuation(
-    backbone: Backbone,
+def stream_tokens(
+    model: "LanguageModel",
+    ids: Tensor,
+    max_new_tokens: int,
+    *,
+    mask: Tensor | None = None,
+    sample: Callable[[Tensor], Tensor] | None = None,
+) -> Iterator[Tensor]:
+    """The tokens that follow each row of `ids`, as (batch, 1) tensors, each once it is drawn.
+
+    `sample` maps (batch, vocab_size) logits to (batch, 1) ids, as a `Sampler` does. The default
+    draws from the softmax over the tokenizer's ids. The rest is as in `model.generate`.
+    """
+    model._check_causal("generate")
+    mask = model._checked(ids, mask, needs_tokens_to="continue from")
+    check_counts(max_new_tokens=max_new_tokens, minimum=0)
+    sample = sample or Sampler(vocab_size=getattr(model.tokenizer, "vocab_size", None))
+    return _continuation(model.backbone, model.head, ids, mask, max_new_tokens, sample)
+
+
+@torch.no_grad()
+def _continuation(
+    backbone: "Backbone",
     head: nn.Module,
     ids: Tensor,
     mask: Tensor | None,
     count: int,
-    sample: Sampler,
+    sample: Callable[[Tensor], Tensor],
 ) -> Iterator[Tensor]:
     """The `count` tokens that follow each row of `ids`, as (batch, 1) tensors."""
     if mask is not None:  # With the padding on the left, the last columns are each row's last.
@@ -47,12 +72,12 @@ def continuation(
 
 
 def _from_state(
-    backbone: Backbone,
+    backbone: "Backbone",
     head: nn.Module,
     ids: Tensor,
     mask: Tensor | None,
     count: int,
-    sample: Sampler,
+    sample: Callable[[Tensor], Tensor],
 ) -> Iterator[Tensor]:
     if count == 0:
         return
@@ -62,9 +87,8 @@ def _from_state(
     token = sample(head(x[:, -1]))
     yield token
 
-    # Foreign layers may wait for the host, which a graph cannot hold.
-    layers = [layer for block in backbone.blocks for layer in (block.mixer, block.ffn)]
-    graphs = ids.is_cuda and all(isinstance(layer, Layer) for layer in layers)
+    # A replay runs no Python, so it would skip a hook, and foreign code may wait for the host.
+    graphs = ids.is_cuda and is_all_ours(backbone) and is_all_ours(head)
     eager_steps = 1 if graphs and count >= _STEPS_WORTH_A_GRAPH else count - 1
     for _ in range(eager_steps):  # The first compiles what the graph will run.
         x, state = backbone.advance(token, state)
@@ -78,7 +102,7 @@ def _from_state(
 
 
 def _captured(
-    backbone: Backbone, head: nn.Module, token: Tensor, state: State
+    backbone: "Backbone", head: nn.Module, token: Tensor, state: State
 ) -> Callable[[Tensor], Tensor]:
     """A step from token to logits as a CUDA graph, which spares the host its many launches."""
     graph, slot = torch.cuda.CUDAGraph(), token.clone()

@@ -1,0 +1,102 @@
+"""A config's entry for a layer, with its `_target_` and keywords, to a factory."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import get_object, instantiate
+from torch import nn
+
+from hyenakit.errors import InputError
+from hyenakit.layers.registry import KINDS, Factory, is_built_in
+
+
+def factory(key: str, layer: Any) -> Factory:
+    """`layer` may also be a bare `_target_`. Each call builds any nested `_target_` anew."""
+    layer = _entry(layer)
+    if not isinstance(layer, dict) or "_target_" not in layer:
+        raise InputError(f"{key} needs a _target_: the registered or dotted name of its class")
+    resolved = _resolved(key, layer)
+    keywords = [name for name in layer if not name.startswith("_")]
+    try:
+        inspect.signature(resolved["_target_"]).bind(0, **dict.fromkeys(keywords))
+    except TypeError as error:
+        raise InputError(f"{key}: {layer['_target_']} {error}") from error
+
+    def build(d_model: int) -> nn.Module:
+        with naming(key, settings=["d_model", *_names(layer)]):
+            try:
+                make = instantiate(resolved, _partial_=True, _convert_="all")
+            except InstantiationException as error:
+                raise error.__cause__ or error from None
+            return make(d_model)
+
+    return build
+
+
+def is_foreign(layer: Any) -> bool:
+    """Whether an entry names any class that is not ours."""
+    layer = _entry(layer)
+    target = str(layer.get("_target_", "hyenakit."))
+    ours = is_built_in(KINDS[target]) if target in KINDS else target.startswith("hyenakit.")
+    return not ours or any(is_foreign(x) for x in layer.values() if isinstance(x, dict))
+
+
+@contextmanager
+def naming(key: str, settings: list[str]) -> Iterator[None]:
+    """Report an error that names one of the user's settings. Any other is a bug, and passes on."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        words = set(re.findall(r"\w+", str(error)))
+        if isinstance(error, InputError) or words.isdisjoint(settings):
+            raise
+        raise InputError(f"{key}: {error}") from error
+
+
+def _entry(layer: Any) -> Any:
+    return {"_target_": layer} if isinstance(layer, str) else layer
+
+
+def _names(layer: dict[str, Any]) -> Iterator[str]:
+    for name, value in layer.items():
+        yield name
+        if isinstance(value, dict):
+            yield from _names(value)
+
+
+def _resolved(key: str, value: Any) -> Any:
+    """With a class for each `_target_`. A layer that is not given its width is a factory."""
+    if isinstance(value, list):
+        return [_resolved(f"{key}.{index}", inner) for index, inner in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    entry = {name: _resolved(f"{key}.{name}", inner) for name, inner in value.items()}
+    if "_target_" in entry:
+        target = entry["_target_"] = _located(key, str(entry["_target_"]))
+        if isinstance(target, type) and issubclass(target, nn.Module) and "_args_" not in entry:
+            first = next(iter(inspect.signature(target).parameters.values()), None)
+            needed = first and first.kind is first.POSITIONAL_OR_KEYWORD
+            if first and needed and first.default is first.empty and first.name not in entry:
+                entry.setdefault("_partial_", True)
+    return entry
+
+
+def _located(key: str, target: str) -> Any:
+    if target in KINDS:
+        return KINDS[target]
+    if "." not in target:
+        raise InputError(
+            f"{key}._target_: {target!r} is not a registered layer; "
+            "pass --import MODULE for the module that registers it, or give its dotted name"
+        )
+    try:
+        found = get_object(target)
+    except (ImportError, ValueError) as error:
+        raise InputError(f"{key}._target_: {' '.join(str(error).splitlines()[:2])}") from error
+    if not callable(found):
+        raise InputError(f"{key}._target_: Expected a callable, but {target} is {found!r}")
+    return found
