@@ -100,7 +100,7 @@ PACKERS = {
 
 
 def saved_dataset(columns, shards=1):
-    """The files that `datasets` 4 writes for `save_to_disk`."""
+    """The files that `datasets` writes for `save_to_disk`."""
     names = [f"data-{i:05}-of-{shards:05}.arrow" for i in range(shards)]
     state = {"_data_files": [{"filename": name} for name in names], "_split": None}
     files = dict.fromkeys(names, arrow_bytes("arrow", columns))
