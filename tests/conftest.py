@@ -1,6 +1,7 @@
 import dataclasses
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
@@ -33,6 +34,21 @@ def _no_plans_from_other_tests():
     from hyenakit.ops.runtime import planning
 
     planning.cache.clear()
+
+
+@pytest.fixture
+def own_kinds(tmp_path, monkeypatch):
+    """The registry, which afterwards forgets the test's layers and the modules that they are in."""
+    from hyenakit.layers.registry import KINDS
+
+    before = dict(KINDS)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield KINDS
+    KINDS.clear()
+    KINDS.update(before)
+    for name, module in list(sys.modules.items()):
+        if "." not in name and str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.fixture(autouse=True, scope="session")
