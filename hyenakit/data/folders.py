@@ -21,10 +21,11 @@ from hyenakit.data.formats.signatures import Head
 
 # What comes with a download of records, by its name in lower case.
 METADATA = re.compile(
-    r"(readme|licen[cs]e|md5|sha\d+|checksums?|manifest)(sums?|checksums)?([._-].*)?"
-    r"|.*(_report|_stats|_status|_hashes)\.txt|.*_report\.jsonl"
+    r"(readme|licen[cs]e|manifest|(md5|sha\d+)?(check)?sums?|md5)(\.(md|txt|rst))?"
     r"|.*\.(json|ya?ml|csv|tsv|md5|sha256|amb|ann)"
+    r"|.*(assembly_(report|stats|status)|annotation_hashes|fcs_report)\.txt"  # NCBI's.
 )
+REPORTS = ("assembly_data_report.jsonl", "data_report.jsonl", "sequence_report.jsonl")  # NCBI's.
 SAVED_DATASET, SAVED_SPLITS = "state.json", "dataset_dict.json"
 
 
@@ -80,8 +81,7 @@ def _choose(files: list[Path], name: str, column: str, notes: list[str]) -> dict
     metadata = {
         file
         for file, format in found.items()
-        if METADATA.fullmatch(str(unpacked_name(file)))
-        and (format is TEXT or file.name.endswith("_report.jsonl"))
+        if file.name in REPORTS or (format is TEXT and METADATA.fullmatch(str(unpacked_name(file))))
     }
     has_records = any(f.read and f is not TEXT for file, f in found.items() if file not in metadata)
     for file, format in found.items():
@@ -125,7 +125,8 @@ def _beside_saved_datasets(files: list[Path]) -> dict[Path, str]:
             with reading(index.parent / name):
                 (index.parent / name).stat()  # A missing shard would pass unseen.
         for file in (file for file in files if file.is_relative_to(index.parent)):
-            if file.relative_to(index.parent).parts[0] not in kept:
+            its_own = file.suffix in (".arrow", ".json")
+            if its_own and file.relative_to(index.parent).parts[0] not in kept:
                 left_out.setdefault(file, "metadata" if file == index else why)
     return left_out
 

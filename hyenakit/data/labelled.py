@@ -91,10 +91,8 @@ def read_table(path: Path, columns: Columns, format: str = AUTO) -> Table:
         table.faults.append(bad := BadLines(source.path, found.unit))
         for number, cells in _rows(source, found, columns, bad, as_released):
             try:
-                pair = [
-                    _cell(column, cells[column]) for column in (columns.sequence, columns.label)
-                ]
-                table.rows.append(Labelled(pair[0], pair[1], number, bad))
+                sequence, label = _cell(cells, columns.sequence), _cell(cells, columns.label)
+                table.rows.append(Labelled(sequence, label, number, bad))
             except ValueError as error:
                 bad.add(number, error)
     if not table.faults:
@@ -104,7 +102,7 @@ def read_table(path: Path, columns: Columns, format: str = AUTO) -> Table:
         if SUMMARIES.fullmatch(last.sequence):
             total = f"the table ends in a {last.sequence!r} row; remove it"
             table.refuse(lambda row: total if row is last else None)
-        if columns.header and not as_released and first.number == 1 and _is_a_header(table.rows):
+        if columns.header and not as_released and _is_a_header(table.rows):
             header = (
                 f"{first.sequence!r:.40} and {first.label!r:.40} look like a header; leave out "
                 "data.header, and give them as data.sequence_column and data.label_column"
@@ -130,8 +128,8 @@ def _rows(
         raise InputError(f"{source.path} is {format.title}, not a table of labels") from error
 
 
-def _cell(column: str, cell: Any) -> str:
-    if isinstance(cell, bytes):
+def _cell(cells: dict[str, Any], column: str) -> str:
+    if isinstance(cell := cells[column], bytes):
         cell = cell.decode(errors="surrogateescape")
     if isinstance(cell, list | dict):
         raise ValueError(f"{column!r} must be text or a number, got {cell!r:.40}")

@@ -6,6 +6,7 @@ import torch
 
 from hyenakit.data.files import local_path
 from hyenakit.errors import InputError
+from hyenakit.models.finite import check_finite
 from hyenakit.training import report, schema
 from hyenakit.training.callbacks import Checkpoints, Losses
 from hyenakit.training.hardware import choose_hardware
@@ -31,6 +32,8 @@ def train(config: schema.Config) -> dict[str, Any]:
     hardware, first = choose_hardware(config.trainer, processes), processes.rank == 0
     torch.manual_seed(config.seed)
     task = TASKS[config.task](as_begun(config))
+    if config.init_from is not None:
+        check_finite(task.model, config.init_from)
     loop = Loop(task, hardware, processes)
     metrics: dict[str, Any] = {
         "parameters": sum(parameter.numel() for parameter in task.parameters()),

@@ -112,6 +112,7 @@ def test_every_bad_row_is_reported_with_its_line(read):
         ("sequence,label\nACGT,0\nNA,1\nTTGA,1", "line 3: the sequence 'NA' marks a missing"),
         ("sequence,label\nacgt,0\nac?t,1\nttga,1", r"line 3: 'ac\?t' is not DNA or RNA"),
         ("sequence,label\nACGT,1,5\nGG,2,5\n", "line 2: expected 2 cells, got 3"),
+        ('"sequence","label"\n"fine",1,5\n"dull",2,5\n', "line 2: expected 2 cells, got 3"),
         ("sequence,label\nOh, no,a\nYes, please,b\n", "line 2: expected 2 cells, got 3"),
         (
             'sequence,label\n"great,a\nbad,b\nsize 5",b\nok,a\n',

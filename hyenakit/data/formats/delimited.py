@@ -53,11 +53,11 @@ def table_rows(
     source.left_out.extend(f"line {line} of {source.path}, above its header" for line in above)
     rows = [row for row in rows if row.line > top.line]
     required = [places[column] for column, setting in wanted.items() if setting]
-    if _has_row_names(rows, lines, len(names), required[0]):
+    if top.line and _has_row_names(rows, lines, separator, len(names), required[0]):
         source.left_out.append(f"the first cell of each row of {source.path}, as R's row names")
         places = {column: place + 1 for column, place in places.items()}
         names, required = ["", *names], [place + 1 for place in required]
-    labels = {cell for row in rows for cell in row.cells[required[-1] :][:1]}
+    labels = {cell for row in rows for cell in row.cells[required[-1] :][:1] if cell}
     for row in rows:
         if fault := _fault(row.cells, names, required):
             bad.add(row.line, fault)
@@ -96,10 +96,6 @@ def _unquoted(cell: str) -> str:
         return cell
 
 
-def _is_quoted(line: str) -> bool:
-    return line.startswith('"')
-
-
 def _has_even_tabs(lines: list[str]) -> bool:
     tabs = (line.count("\t") for line in lines if line.strip())
     return len(set(dropwhile(lambda count: count == 0, tabs))) == 1
@@ -114,7 +110,6 @@ def _layout(
     path: Path, lines: list[str], wanted: Wanted, header: Sequence[str] | None
 ) -> tuple[str, Cells]:
     """The separator and the header. A header that the caller gives is on line 0."""
-
     even, ignored = _has_even_tabs(lines), BadLines(path)
 
     def opening(separators: str) -> list[tuple[str, Cells]]:
@@ -133,18 +128,17 @@ def _layout(
     required = {column: setting for column, setting in wanted.items() if setting}
     rows = opening(SEPARATORS) or [(",", Cells(1, [lines[0].strip()]))]
     widest, first = max(rows, key=lambda pair: len(pair[1].cells))
-    spaced = opening(LAST_RESORT)[:1] if len(first.cells) == 1 or _is_quoted(lines[0]) else []
+    spaced = opening(LAST_RESORT)[:1] if len(first.cells) == 1 or lines[0].startswith('"') else []
     for separator, row in rows + spaced:
         if set(_names(list(required))) <= set(_names(row.cells)):
             return separator, row
     if header is not None:
         fitting = (separator for separator, row in rows + spaced if len(row.cells) == len(header))
         return next(fitting, widest), Cells(0, list(header))
+    advice = ", or data.header=[NAME,...] if the file has no header" if len(required) > 1 else ""
     raise InputError(
         f"{path} has no header that names {' and '.join(map(repr, required))}; line {first.line} "
-        f"has {first.cells!r:.120}. Set {' and '.join(required.values())}"
-        + ", or data.header=[NAME,...] if the file has no header"
-        * (len(required) > 1)
+        f"has {first.cells!r:.120}. Set {' and '.join(required.values())}{advice}"
     )
 
 
@@ -166,7 +160,9 @@ def _places(path: Path, names: list[str], wanted: Wanted) -> dict[str, int]:
     return places
 
 
-def _has_row_names(rows: list[Cells], lines: list[str], width: int, sequence: int) -> bool:
+def _has_row_names(
+    rows: list[Cells], lines: list[str], separator: str, width: int, sequence: int
+) -> bool:
     """R starts each row with a name that the header lacks. A stray separator looks much alike."""
     if any(len(row.cells) != width + 1 for row in rows) or not any(row.cells[-1] for row in rows):
         return False
@@ -174,7 +170,8 @@ def _has_row_names(rows: list[Cells], lines: list[str], width: int, sequence: in
     unshifted, shifted = (
         all(BASES.fullmatch(row.cells[place]) for row in rows) for place in (sequence, sequence + 1)
     )
-    quoted = all(_is_quoted(lines[line - 1]) for line in (1, *(row.line for row in rows)))
+    texts = (lines[row.line - 1] for row in rows)
+    quoted = all(text.startswith('"') and f'{separator}"' in text for text in texts)
     counted = names == [str(number) for number in range(1, len(rows) + 1)]
     return len(set(names)) == len(names) and not unshifted and (shifted or quoted or counted)
 
@@ -195,6 +192,6 @@ def _joins_rows(row: Cells, lines: list[str], separator: str, label: int, labels
         if len(_names(cells)) != len(_names(row.cells)) or len(cells) <= label:
             return False
         whole, point, fraction = cells[label].lstrip("-").partition(".")
-        return cells[label] in labels - {""} or bool(point and (whole + fraction).isdigit())
+        return cells[label] in labels or bool(point and (whole + fraction).isdigit())
 
     return row.last_line > row.line and is_a_row(row.line) and is_a_row(row.last_line)
