@@ -135,9 +135,8 @@ def _build(
         for name, layer in dict(config["mixers"]).items()
     }
     saved, own = _as_list(config["ffn"]), _as_list(own_ffn)
-    # Only a pattern's first round has the fingerprints that were saved.
     keywords["ffn"] = [
-        _factory(saved[i % len(saved)], own[i % len(own)], "ffn=factory", check=i < len(saved))
+        _factory(saved[i % len(saved)], own[i % len(own)], "ffn=factory")
         for i in range(config["depth"])
     ]
     model = cls._built(**keywords)
@@ -149,12 +148,12 @@ def _as_list(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _factory(saved: Description, own: Factory | None, argument: str, check: bool = True) -> Factory:
+def _factory(saved: Description, own: Factory | None, argument: str) -> Factory:
     """The caller's factory replaces a layer of ours. A layer of theirs must be as it was saved."""
     if saved["kind"] == CUSTOM:
         if own is None:
             raise ValueError(f"it has a layer that is not registered; pass {argument}")
-        unchecked = [saved.get("attributes", {})] if check else []
+        unchecked = [saved.get("attributes", {})]
 
         def build(d_model: int) -> nn.Module:
             layer = remembered(own(d_model))

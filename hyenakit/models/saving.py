@@ -96,7 +96,7 @@ def _describe(layer: nn.Module) -> Description:
 
 def _shortest_pattern(layers: list[nn.Module]) -> list[nn.Module]:
     """The first few layers, whose kinds and settings the rest repeat."""
-    found = list(map(registry.describe, layers))
+    found = [(registry.describe(layer), fingerprint(layer)) for layer in layers]
     return layers[: next(n for n in range(1, len(found) + 1) if found[n:] == found[:-n])]
 
 

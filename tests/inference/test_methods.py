@@ -1,12 +1,14 @@
 """`generate`, `score` and `embed`, held to plain forward passes of each sequence alone."""
 
 from functools import partial
+from itertools import islice
 
 import pytest
 import torch
 
 from hyenakit import layers
-from hyenakit.inference import chunks
+from hyenakit.inference import chunks, stream_tokens
+from hyenakit.models import SequenceClassifier
 from tests.models.builders import MIXERS, RunningMean, random_ids, small_model
 from tests.support import DEVICE, relative_error
 
@@ -144,6 +146,42 @@ def test_scores_and_features_are_those_of_each_row_alone(pattern, chunk, monkeyp
         assert relative_error(x[row, mask[row]], want) < 1e-4
         assert relative_error(mean[row], want.mean(0)) < 1e-4
         assert relative_error(last[row], want[-1]) < 1e-4
+
+
+@pytest.mark.parametrize("chunk", [None, 1, 4])
+@pytest.mark.parametrize("pattern", [list(MIXERS), ["masking", "h3"]], ids=["ours", "own-state"])
+def test_a_gap_in_a_mask_ends_a_document(pattern, chunk):
+    model = small_model(pattern, mixers=MIXERS | {"masking": Masking}, learned_positions=9)
+    ids, want = random_ids(2, 9), torch.zeros(2, 9, 8, device=DEVICE)
+    mask = torch.tensor([[1, 1, 0, 1, 1, 0, 0, 1, 1], [0, 1, 1, 1, 1, 0, 1, 1, 0]], device=DEVICE)
+    for row, start, stop in [(0, 0, 2), (0, 3, 5), (0, 7, 9), (1, 1, 5), (1, 6, 8)]:
+        want[row, start:stop] = model.backbone(ids[row, None, start:stop])[0]
+    assert relative_error(model.embed(ids, mask=mask, chunk=chunk), want) < 1e-4
+    scores = model.head(want).log_softmax(-1)[:, :-1].gather(2, ids[:, 1:, None])[..., 0]
+    scores = scores * mask[:, :-1] * mask[:, 1:]
+    assert relative_error(model.score(ids, mask=mask, chunk=chunk), scores) < 1e-4
+    classifier = SequenceClassifier(model.backbone, 2)
+    means = want.sum(1) / mask.sum(1, keepdim=True)
+    assert relative_error(classifier(ids, mask=mask), classifier.head(means)) < 1e-4
+
+
+class Masking(layers.HyenaSE):
+    """Its state cannot be reset."""
+
+    def init_state(self, batch, max_length):
+        return [super().init_state(batch, max_length)]
+
+    def advance(self, x, state, mask=None):
+        y, inner = super().advance(x, state[0], mask=mask)
+        return y, [inner]
+
+
+def test_tokens_stream_one_by_one_from_any_sampler():
+    model, ids = small_model(["h3"]), random_ids()
+    tokens = stream_tokens(model, ids, 10**9, sample=lambda logits: logits.argmax(1, keepdim=True))
+    got = torch.cat([ids, *islice(tokens, 4)], 1)
+    assert torch.is_grad_enabled()
+    assert torch.equal(got, greedy(model, ids, 4, 99))
 
 
 @pytest.mark.parametrize(

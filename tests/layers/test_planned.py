@@ -157,6 +157,27 @@ def test_a_block_is_one_node():
     assert_trains_as_in_float64(built, ids, under_autocast)
 
 
+def test_a_block_with_dropout_is_one_node_that_draws_anew():
+    built = LanguageModel(32, 16, 1, mixers=KINDS, pattern=["attention"], dropout=0.5)
+    layers.set_backend(built.to(DEVICE).half(), "triton")
+    ids = torch.randint(32, (1, 9), device=DEVICE)
+    first, second = built.backbone(ids), built.backbone(ids)
+    assert sorted(nodes_behind(second)) == ["EmbeddingBackward0", *["_NodeBackward"] * 2]
+    assert relative_error(first, second) > 10 * LIMIT
+    assert_trains_as_in_float64(built.eval(), ids)
+
+
+def test_a_models_steps_run_on_the_kernels():
+    built, ids = model("attention", "attention").half(), torch.randint(32, (2, 7), device=DEVICE)
+    state, pieces = built.init_state(2, 7), []
+    with torch.no_grad(), record_backends() as used:
+        for chunk in ids.split([5, 1, 1], 1):
+            logits, state = built.advance(chunk, state)
+            pieces.append(logits)
+    assert used["add_norm"] == used["attention"] == {"triton"}
+    assert relative_error(torch.cat(pieces, 1), in_float64(built)(ids)) < LIMIT
+
+
 def test_a_hooked_block_gets_and_gives_the_whole_stream():
     built, seen = model("attention", "attention", "attention").half(), []
     ids = torch.randint(32, (1, 9), device=DEVICE)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from hyenakit.ops.runtime.checks import PADDING
 from hyenakit.ops.runtime.precision import working_dtype
 from hyenakit.ops.runtime.tracing import untraceable
+from hyenakit.ops.runtime.triton_support import transformed
 
 BLOCK = 256
 _MASK_ALIGNMENT = 16  # On CUDA, SDPA makes a padded copy of a mask whose rows are ragged.
@@ -89,7 +90,10 @@ def attend_in_blocks(
         rows = slice(n * BLOCK, n * BLOCK + q_block.shape[1])
         columns = reach(rows)
         block = q_block, k[:, columns], v[:, columns], _columns(bias_block, columns)
-        outs.append(checkpoint(attend, *block, rows, columns, use_reentrant=False))
+        if transformed():  # torch.func takes no checkpoint.
+            outs.append(attend(*block, rows, columns))
+        else:
+            outs.append(checkpoint(attend, *block, rows, columns, use_reentrant=False))
     return torch.cat(outs, dim=1)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 from hyenakit.ops.attention import reference
@@ -24,7 +25,8 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool, dropout: float, scale: float, **masking: Any
 ) -> Tensor:
     bias = masking.get("bias")
-    if q.numel() == 0 or v.numel() == 0 or _only_bias_trains(bias, q, k, v):
+    forward_mode = forward_ad._current_level >= 0  # The fused kernels have no such derivative.
+    if q.numel() == 0 or v.numel() == 0 or _only_bias_trains(bias, q, k, v) or forward_mode:
         return reference.attention(q, k, v, causal=causal, dropout=dropout, scale=scale, **masking)
 
     depends_on(_choice_of_kernels)

@@ -129,6 +129,8 @@ def _new_entry(
 ) -> _Entry:
     if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
         raise NoPlan  # The dry run would stay in the graph.
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        raise NoPlan  # torch.func.grad has called an operator, and forbids the dry run's hooks.
     try:
         plan = Plan(function, tensors, spare_outputs)
     except NoPlan:
