@@ -13,7 +13,7 @@ from hyenakit import layers
 from hyenakit.models import LanguageModel
 from hyenakit.ops.runtime import planning
 from hyenakit.ops.runtime.usage import record_backends
-from tests.layers.mixers import BIDIRECTIONAL, MIXERS, build, exact
+from tests.layers.mixers import BIDIRECTIONAL, MIXERS, build, exact, packed
 from tests.layers.test_kernels import LIMIT, half, mixers
 from tests.support import DEVICE, relative_error
 
@@ -31,7 +31,7 @@ def in_float64(module):
     return twin
 
 
-def assert_trains_as_in_float64(module, x, call=None, limit=LIMIT):
+def assert_trains_as_in_float64(module, x, call=None, limit=LIMIT, **options):
     """Its output, and the gradients of x and of its parameters, those all end to end."""
     results, twin = [], in_float64(module)
     floating = x.is_floating_point()
@@ -41,7 +41,7 @@ def assert_trains_as_in_float64(module, x, call=None, limit=LIMIT):
     ]:
         given = given.detach().requires_grad_(floating)
         owner.zero_grad()
-        y = run(given)
+        y = run(given, **options)
         y.backward(torch.linspace(0, 999, y.numel(), device=DEVICE).sin().view_as(y).to(y))
         grads = torch.cat([p.grad.flatten() for p in owner.parameters()])
         results.append([y.detach(), grads, *([given.grad] if floating else [])])
@@ -67,6 +67,14 @@ def test_a_ragged_length_is_one_node_with_the_right_gradients(name):
     assert y.is_contiguous()
     assert len(nodes_behind(y)) == 1
     assert_trains_as_in_float64(layer, x)
+
+
+@mixers(MIXERS | BIDIRECTIONAL, interpreted=["s4d", "hyena"])
+def test_and_so_are_packed_rows(name):
+    segments, _ = packed([20, 7])
+    layer, x = half(name, *segments.shape)
+    assert len(nodes_behind(layer(x, segments=segments))) == 1
+    assert_trains_as_in_float64(layer, x, segments=segments)
 
 
 def test_hyena_takes_a_ragged_max_length_and_no_more():

@@ -92,7 +92,7 @@ def _by_size(segments: Tensor, smallest: int, sizes: int) -> tuple[Tensor, Tenso
     widths = torch.where(opens, ends - (starts & -ALIGNMENT), torch.iinfo(torch.int32).max)
     widths, order = widths.flatten().sort(stable=True)
     samples = torch.arange(batch, dtype=torch.int32, device=device)[:, None].expand_as(starts)
-    table = torch.stack([samples, starts, ends], -1).flatten(0, 1)[order]
+    table = torch.stack([samples, starts, ends], -1).flatten(0, 1).index_select(0, order)
     limits = smallest * 2 ** torch.arange(sizes, dtype=torch.int32, device=device)
     last = torch.searchsorted(widths, limits, right=True)
     counts = last.diff(prepend=last.new_zeros(1))
