@@ -1,6 +1,7 @@
 """The examples of each page run, in order, and do what the page says. Its links lead somewhere."""
 
 import gzip
+import math
 import re
 import shlex
 import shutil
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+import hyenakit
 from hyenakit import training
 from hyenakit.cli import main
 from hyenakit.models import SequenceClassifier
@@ -34,7 +36,7 @@ def commands(page):
 
 
 @pytest.fixture
-def run_examples(tmp_path, monkeypatch):
+def run_examples(tmp_path, monkeypatch, own_kinds):
     monkeypatch.chdir(tmp_path)
     for op in OPS.values():
         monkeypatch.setattr(op, "backends", dict(op.backends))
@@ -54,6 +56,22 @@ def test_readme(run_examples, capsys):
 
 def test_layers(run_examples):
     assert run_examples("docs/layers.md")["y"].shape == (4, 1024, 256)
+
+
+@pytest.mark.slow
+def test_layers_inside_a_transformers_model(tmp_path):
+    """It gets filters that the checkpoint lacks, and keeps those that it has."""
+    transformers = pytest.importorskip("transformers")
+    names = {"transformers": transformers, "hyenakit": hyenakit, "__name__": __name__}
+    exec(blocks("docs/layers.md", "py")[0], names)
+    config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)
+    transformers.GPT2Model(config).save_pretrained(tmp_path)
+    model = names["MyModel"].from_pretrained(tmp_path)
+    assert model.extra(torch.randn(1, 9, 8)).isfinite().all()
+    assert (model.extra.ssm.log_decay == math.log(0.5)).all()
+    model.save_pretrained(tmp_path)
+    again = names["MyModel"].from_pretrained(tmp_path)
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_ops(run_examples):
@@ -79,11 +97,7 @@ def test_models(run_examples, capsys):
 
 
 def test_contributing(run_examples):
-    layer, x = run_examples("CONTRIBUTING.md")["layer"], torch.randn(1, 9, 8)
-    _, state = layer.advance(x[:, :5], layer.init_state(1))
-    assert relative_error(layer.advance(x[:, 5:], state)[0], exact(layer, x)[:, 5:]) < 1e-5
-    packed = layer(x, segments=torch.tensor([[0] * 5 + [1] * 4]))
-    assert relative_error(packed[:, 5:], exact(layer, x[:, 5:])) < 1e-5
+    assert run_examples("CONTRIBUTING.md")["passed"][-3:] == ["packing", "streaming", "state"]
 
 
 @pytest.mark.slow
@@ -121,7 +135,8 @@ def test_commands(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", ["training", "data", "scaling", "tasks", "synthetic"])
 def test_training_commands_make_a_valid_config(page):
     lines = [line for line in commands(f"docs/{page}.md") if line[0] == "train"]
-    for _, *overrides in lines:
+    for _, *words in lines:
+        overrides = words[2:] if words[:1] == ["--import"] else words
         if not {"--help", "experiment=NAME"} & set(overrides):
             check_ranges(compose(overrides))
     assert len(lines) >= 3

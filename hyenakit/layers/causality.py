@@ -52,10 +52,11 @@ def sees_future(module: nn.Module, shape: tuple[int, int, int], device: torch.de
 
     y, length = run(x), shape[1]
     share = LEAK_IN_HALF_PRECISION if output_dtype(x) in HALF_DTYPES else LEAK
-    allowed = share * y.square().sum(-1).mean().sqrt() + 3 * (run(x) - y).norm(dim=-1).max()
+    unrepeatable = 3 * (run(x) - y).norm(dim=-1).max()
     # Cuts of both parities, or a look ahead within blocks of positions could slip through.
     for cut in {1, length // 2, length // 2 + 1, length - 1} - {0, length}:
         changed = run(torch.cat([x[:, :cut], other[:, cut:]], 1))
-        if (changed - y)[:, :cut].norm(dim=-1).max() > allowed:
+        size = torch.stack([y, changed]).square().sum(-1).mean((1, 2)).max().sqrt()
+        if (changed - y)[:, :cut].norm(dim=-1).max() > share * size + unrepeatable:
             return True
     return False

@@ -152,19 +152,22 @@ def _arguments(cls: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[s
     signature = inspect.signature(cls.__init__)
     call = signature.bind_partial(None, *args, **kwargs)
     call.apply_defaults()
-    _, *parameters = signature.parameters.values()
-    keywords: dict[str, Any] = {}
-    for parameter in parameters[1:]:
-        value = call.arguments.get(parameter.name, parameter.empty)
+    arguments: list[tuple[str, Any]] = []
+    for name, value in call.arguments.items():
+        parameter = signature.parameters[name]
         if parameter.kind is parameter.VAR_KEYWORD:
-            keywords |= {name: _encoded(inner) for name, inner in value.items()}
-        elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
-            keywords |= {parameter.name: {"kind": CUSTOM}} if value != () else {}
+            arguments += [(keyword, _encoded(inner)) for keyword, inner in value.items()]
+        elif parameter.kind is parameter.VAR_POSITIONAL:  # These have no name to be saved under.
+            arguments += [(name, {"kind": CUSTOM})] * len(value)
+        elif parameter.kind is parameter.POSITIONAL_ONLY:
+            arguments.append((name, {"kind": CUSTOM}))
         elif CUSTOM not in kinds_in(encoded := _encoded(value)) or value is not parameter.default:
-            keywords[parameter.name] = encoded
+            arguments.append((name, encoded))
+    if len(arguments) < 2:
+        raise TypeError(f"{cls.__name__} is registered, so its constructor must take the width")
+    _, (_, width), *keywords = arguments
     run_time = ["device", "dtype", *(["backend"] if hasattr(cls, "settings") else [])]
-    width = _encoded(call.arguments.get(parameters[0].name)) if parameters else None
-    return width, {name: value for name, value in keywords.items() if name not in run_time}
+    return args[0] if args else width, {k: value for k, value in keywords if k not in run_time}
 
 
 def _encoded(value: Any) -> Any:

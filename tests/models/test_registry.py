@@ -125,6 +125,21 @@ def test_a_keyword_that_json_cannot_hold_loses_no_model(tmp_path, leaky):
     assert_loads_as(model, tmp_path, mixers={"own": factory})
 
 
+def test_a_subclass_that_hands_its_arguments_on_is_saved_or_says_why_not(tmp_path):
+    @register_layer
+    class Scaled(layers.SwiGLU):
+        def __init__(self, *args, gain=1.0, **keywords):
+            super().__init__(*args, **keywords)
+            self.gain = gain
+
+        def forward(self, x):
+            return self.gain * super().forward(x)
+
+    assert_loads_as(saved(tmp_path, partial(Scaled, gain=3.0, hidden=4)), tmp_path)
+    with pytest.warns(UserWarning, match="its args is neither a JSON value"):
+        saved(tmp_path, lambda d_model: Scaled(d_model, 4))
+
+
 def test_a_setting_of_ours_that_was_changed_is_saved_as_it_is(tmp_path):
     model = small_model(["attention"])
     model.backbone.blocks[0].mixer.window = None

@@ -74,7 +74,7 @@ class Constant(torch.nn.Module):
 
 def test_dropout_drops_each_branch_apart_and_only_in_training():
     mixers, ffn = {"one": partial(Constant, value=3)}, partial(Constant, value=6)
-    stack = Stack(8, 1, mixers=mixers, pattern=["one"], ffn=ffn, dropout=0.25)
+    stack = Stack(8, 1, mixers=mixers, pattern=["one"], ffn=ffn, dropout=0.25).to(DEVICE)
     x = torch.zeros(1, 2000, 8, device=DEVICE)
     values, counts = stack(x, layer=0).round().unique(return_counts=True)
     assert values.tolist() == [0, 4, 8, 12]

@@ -69,9 +69,6 @@ class Task(nn.Module):
         Of our own blocks this is a rehearsal, which compiles all their kernels side by side.
         """
         self.model.to(hardware.device)
-        if self.predicts_next_token:
-            with hardware.autocast():
-                check_causal(self.model, self.config, hardware.device)
         batch = move_data_to_device(batch, hardware.device)
         rehearsing = hardware.device.type == "cuda" and self.only_our_code
         keep_no_activations = saved_tensors_hooks(lambda _: None, lambda nothing: nothing)
@@ -86,5 +83,8 @@ class Task(nn.Module):
             if rehearsing:
                 with torch.no_grad():  # Validation has kernels of its own.
                     self.loss(batch)
+        if self.predicts_next_token:
+            with hardware.autocast():
+                check_causal(self.model, self.config, hardware.device)
         self.model.cpu()  # A model that is to be sharded must not stay whole on the GPU.
         return used
