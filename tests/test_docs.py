@@ -18,7 +18,6 @@ from hyenakit.models import SequenceClassifier
 from hyenakit.ops.runtime.dispatch import OPS
 from hyenakit.training import compose
 from hyenakit.training.schema import check_ranges
-from tests.layers.mixers import exact
 from tests.models.builders import small_model
 from tests.support import ROOT, relative_error
 

@@ -1,15 +1,15 @@
 """Sequence mixers and feed-forward layers, (batch, length, d_model) in and out."""
 
 from hyenakit.layers import filters
-from hyenakit.layers.attention import Attention
 from hyenakit.layers.base import set_backend
-from hyenakit.layers.bidirectional import Bidirectional
 from hyenakit.layers.feed_forward import MLP, SwiGLU
-from hyenakit.layers.h3 import H3
-from hyenakit.layers.hyena import Hyena, HyenaLI, HyenaMR, HyenaSE
-from hyenakit.layers.long_conv import LongConv
 from hyenakit.layers.mixer import Mixer
-from hyenakit.layers.s4d import S4D
+from hyenakit.layers.mixers.attention import Attention
+from hyenakit.layers.mixers.bidirectional import Bidirectional
+from hyenakit.layers.mixers.h3 import H3
+from hyenakit.layers.mixers.hyena import Hyena, HyenaLI, HyenaMR, HyenaSE
+from hyenakit.layers.mixers.long_conv import LongConv
+from hyenakit.layers.mixers.s4d import S4D
 from hyenakit.layers.weight_decay import param_groups
 
 __all__ = [

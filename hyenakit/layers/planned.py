@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import wraps
 from itertools import filterfalse
 from operator import attrgetter
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
@@ -85,13 +85,14 @@ def planned(forward: Forward) -> Forward:
         return forward(module, *args, **kwargs)
 
     # torch.compile keeps its graphs, and counts them, by code object.
-    by_plan.__code__ = by_plan.__code__.replace(co_name=forward.__qualname__.replace(".", "_"))
-    return cast(Forward, by_plan)
+    wrapper: Any = by_plan
+    wrapper.__code__ = wrapper.__code__.replace(co_name=forward.__qualname__.replace(".", "_"))
+    return wrapper
 
 
 def _signature(root: nn.Module, tensors: list[Tensor]) -> tuple[Hashable, ...]:
     """The class, settings and tensors of a module and its submodules, breadth first."""
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     modules: list[Any] = [root]
     for module in modules:
         if not is_known(module) or (module is not root and any(_hooks(module))):

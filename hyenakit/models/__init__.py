@@ -2,8 +2,8 @@
 
 from hyenakit.models.backbone import Backbone
 from hyenakit.models.classifier import SequenceClassifier
+from hyenakit.models.io.loading import load
 from hyenakit.models.language_model import LanguageModel
-from hyenakit.models.loading import load
 from hyenakit.models.stack import Stack
 from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer
 

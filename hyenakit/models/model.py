@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from hyenakit.inference import chunks
 from hyenakit.layers.base import reset_submodules
 from hyenakit.layers.padding import as_mask
-from hyenakit.models import saving
 from hyenakit.models.backbone import Backbone, check_ids
+from hyenakit.models.io import saving
 from hyenakit.models.tokenizer import ByteTokenizer, Tokenizer
 
 

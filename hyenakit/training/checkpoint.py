@@ -12,7 +12,7 @@ from torch import Tensor
 from hyenakit.atomic import replacing
 from hyenakit.data.files import PIECE_BYTES
 from hyenakit.errors import InputError
-from hyenakit.models.saving import CHECKPOINT_FORMAT
+from hyenakit.models.io.saving import CHECKPOINT_FORMAT
 
 FORMAT, FORMAT_VERSION = CHECKPOINT_FORMAT, 1
 

@@ -13,8 +13,8 @@ from typing import Any
 from hyenakit.atomic import remove_partial, replacing
 from hyenakit.data.files import RUN_MARK, local_path
 from hyenakit.errors import InputError
+from hyenakit.models.io.saving import read_json
 from hyenakit.models.model import Model
-from hyenakit.models.saving import read_json
 
 CHECKPOINT, LOCK = "checkpoints/last.ckpt", RUN_MARK
 

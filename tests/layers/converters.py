@@ -3,9 +3,9 @@
 from einops import rearrange
 
 from hyenakit.layers import H3, Hyena, HyenaLI, HyenaMR, HyenaSE
-from hyenakit.models.importers.h3 import fill_h3
-from hyenakit.models.importers.hyenadna import fill_hyena
-from hyenakit.models.importers.weights import Weights
+from hyenakit.models.io.importers.h3 import fill_h3
+from hyenakit.models.io.importers.hyenadna import fill_hyena
+from hyenakit.models.io.importers.weights import Weights
 
 
 def h3(settings, weights):

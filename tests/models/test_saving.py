@@ -9,7 +9,7 @@ from torch import nn
 import hyenakit
 from hyenakit import layers
 from hyenakit.errors import InputError
-from hyenakit.models import saving
+from hyenakit.models.io import saving
 from tests.models.builders import RunningMean, random_ids, small_model, word_tokenizer
 from tests.models.damage import edit, truncate
 from tests.support import DEVICE

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from hyenakit.layers import Attention, SwiGLU
-from hyenakit.models.importers.hugging_face import read_weights
-from hyenakit.models.importers.steps import allocate, check_options, fill, fill_head
-from hyenakit.models.importers.weights import Weights
+from hyenakit.models.io.importers.hugging_face import read_weights
+from hyenakit.models.io.importers.steps import allocate, check_options, fill, fill_head
+from hyenakit.models.io.importers.weights import Weights
+from hyenakit.models.io.saving import TOKENIZER
 from hyenakit.models.language_model import LanguageModel
-from hyenakit.models.saving import TOKENIZER
 from hyenakit.models.tokenizer import JsonTokenizer
 
 

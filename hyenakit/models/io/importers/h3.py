@@ -12,12 +12,12 @@ from torch.nn import functional as F
 
 from hyenakit.layers import H3, MLP, Attention
 from hyenakit.layers.registry import Factory
-from hyenakit.models.importers.files import read_torch
-from hyenakit.models.importers.h3_names import current_layout
-from hyenakit.models.importers.h3_options import check_recorded_options
-from hyenakit.models.importers.skeleton import fill_backbone
-from hyenakit.models.importers.steps import allocate, fill, fill_head
-from hyenakit.models.importers.weights import Weights
+from hyenakit.models.io.importers.files import read_torch
+from hyenakit.models.io.importers.h3_names import current_layout
+from hyenakit.models.io.importers.h3_options import check_recorded_options
+from hyenakit.models.io.importers.skeleton import fill_backbone
+from hyenakit.models.io.importers.steps import allocate, fill, fill_head
+from hyenakit.models.io.importers.weights import Weights
 from hyenakit.models.language_model import LanguageModel
 from hyenakit.models.tokenizer import JsonTokenizer, Tokenizer
 

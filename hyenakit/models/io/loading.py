@@ -13,11 +13,18 @@ from torch import Tensor, nn
 
 from hyenakit.errors import InputError
 from hyenakit.layers.registry import CUSTOM, KINDS, Described, Description, Factory, decoded
-from hyenakit.models import importers
 from hyenakit.models.classifier import SequenceClassifier
 from hyenakit.models.fingerprint import check_same, remembered
+from hyenakit.models.io import importers
+from hyenakit.models.io.saving import (
+    CONFIG,
+    TOKENIZER,
+    WEIGHTS,
+    is_built_in,
+    read_config,
+    read_json,
+)
 from hyenakit.models.language_model import LanguageModel
-from hyenakit.models.saving import CONFIG, TOKENIZER, WEIGHTS, is_built_in, read_config, read_json
 from hyenakit.models.tokenizer import ByteTokenizer, JsonTokenizer, Tokenizer
 
 Ffn = Factory | Sequence[Factory]

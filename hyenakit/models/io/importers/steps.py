@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyenakit.models.importers.weights import Weights
+from hyenakit.models.io.importers.weights import Weights
 from hyenakit.models.language_model import LanguageModel
 
 
@@ -43,4 +43,4 @@ def fill_head(model: LanguageModel, weights: Weights, *, tied: bool) -> None:
         if tied and not torch.equal(model.head.weight, embedding):
             raise ValueError("lm_head.weight should be tied to the embedding, but differs from it")
     if tied:
-        model.head.weight = embedding
+        model.head.weight, model.tie_embeddings = embedding, True

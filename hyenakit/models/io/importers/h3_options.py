@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hyenakit.models.importers.steps import check_options
+from hyenakit.models.io.importers.steps import check_options
 
 NORM_EPS = 1e-5
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from hyenakit.errors import InputError
-from hyenakit.models.saving import CHECKPOINT_FORMAT, WEIGHTS, read_json
+from hyenakit.models.io.saving import CHECKPOINT_FORMAT, WEIGHTS, read_json
 
 INDEX = f"{WEIGHTS}.index.json"
 

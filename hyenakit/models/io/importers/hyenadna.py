@@ -11,13 +11,13 @@ from torch import Tensor
 from hyenakit.errors import InputError
 from hyenakit.layers import MLP, Hyena
 from hyenakit.layers.filters.implicit import SINE_LAYERS
-from hyenakit.layers.hyena import SHORT_TAPS
+from hyenakit.layers.mixers.hyena import SHORT_TAPS
 from hyenakit.models.config import Config
-from hyenakit.models.importers.files import names_a_tensor
-from hyenakit.models.importers.hugging_face import read_weights
-from hyenakit.models.importers.skeleton import fill_backbone
-from hyenakit.models.importers.steps import allocate, check_options, fill, fill_head
-from hyenakit.models.importers.weights import Weights
+from hyenakit.models.io.importers.files import names_a_tensor
+from hyenakit.models.io.importers.hugging_face import read_weights
+from hyenakit.models.io.importers.skeleton import fill_backbone
+from hyenakit.models.io.importers.steps import allocate, check_options, fill, fill_head
+from hyenakit.models.io.importers.weights import Weights
 from hyenakit.models.language_model import LanguageModel
 from hyenakit.models.tokenizer import JsonTokenizer
 

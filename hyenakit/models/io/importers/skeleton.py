@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from hyenakit.models.backbone import Backbone
-from hyenakit.models.importers.steps import fill
-from hyenakit.models.importers.weights import Weights
+from hyenakit.models.io.importers.steps import fill
+from hyenakit.models.io.importers.weights import Weights
 
 
 def fill_backbone(

@@ -14,8 +14,8 @@ from hyenakit.layers.checks import (
 )
 from hyenakit.layers.context import Context
 from hyenakit.layers.mixer import Mixer
+from hyenakit.layers.mixers.rotary import rotate
 from hyenakit.layers.registry import register_layer
-from hyenakit.layers.rotary import rotate
 from hyenakit.layers.streaming import Step, check_room, read_runs, write_runs
 from hyenakit.ops.runtime.checks import PADDING
 from hyenakit.ops.runtime.dispatch import BackendChoice

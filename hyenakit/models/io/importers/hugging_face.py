@@ -3,8 +3,8 @@
 import warnings
 from pathlib import Path
 
-from hyenakit.models.importers.files import read_safetensors
-from hyenakit.models.importers.weights import Weights
+from hyenakit.models.io.importers.files import read_safetensors
+from hyenakit.models.io.importers.weights import Weights
 
 HEAD = "lm_head.weight"
 
