@@ -11,6 +11,7 @@ from hyenakit import ops
 from hyenakit.layers.base import Device, OpCaller, Placement
 from hyenakit.layers.context import WHOLE, Context
 from hyenakit.layers.documents import convolved
+from hyenakit.layers.filters.history import History
 from hyenakit.layers.padding import is_readable
 from hyenakit.layers.streaming import Step, check_room, read_runs, write_runs
 from hyenakit.ops.runtime.checks import check_tensor
@@ -74,7 +75,7 @@ class Filter(OpCaller):
         """The names of the parameters that `param_groups` spares: all of them."""
         return [name for name, _ in self.named_parameters()]
 
-    def _convolution(self, u: Tensor, stage: int) -> Callable[..., Tensor]:
+    def _convolution(self, u: Tensor, stage: int) -> partial[Tensor]:
         """An op with this stage's weights, for inputs as long as u."""
         length = max(u.shape[2], 1)
         with autocast_disabled(u.device):
@@ -91,31 +92,36 @@ class Filter(OpCaller):
         if limit is not None and size > limit:
             raise ValueError(f"max_length must be at most the layer's {limit}, got {max_length}")
         like = self._a_number_per_channel()
-        parts = {}
-        for stage in range(self.stages):
-            parts[f"seen{stage}"] = like.new_zeros(batch, dtype=torch.int64)
-            parts[f"inputs{stage}"] = like.new_zeros(
-                batch, len(like), size, dtype=output_dtype(like)
-            )
-        return parts
+        return {
+            f"{name}{stage}": zeros
+            for stage in range(self.stages)
+            for name, zeros in History.empty(batch, like, size)._asdict().items()
+        }
 
     def _a_number_per_channel(self) -> Tensor:
         """On the device and in the dtype of the weights."""
         return self.impulse_response(1)[:, 0]
 
     def _continue(self, x: Tensor, stage: int, step: Step) -> Tensor:
-        """Add the new inputs to those of the past, and convolve all of them."""
+        """Add the new inputs to those of the past, and give the outputs at their positions."""
         batch, channels, length = x.shape
-        seen = step.recall(self, f"seen{stage}", batch)
-        inputs = step.recall(self, f"inputs{stage}", batch, channels, None)
-        check_room(seen, length, inputs.shape[2])
-        inputs = write_runs(inputs, 2, seen, x)
-        step.keep(self, f"seen{stage}", seen + step.real(length))
-        step.keep(self, f"inputs{stage}", inputs)
+        row, rows = (batch,), (batch, channels, None)
+        shapes = zip(History._fields, (row, rows, row, rows, rows), strict=True)
+        past = History(*(step.recall(self, f"{name}{stage}", *shape) for name, shape in shapes))
+        seen, convolution = past.seen, partial(self._convolution, stage=stage)
+        check_room(seen, length, past.inputs.shape[2])
+        past = past._replace(inputs=write_runs(past.inputs, 2, seen, x))
         # On a GPU one shape serves every step, and so does one kernel and one CUDA graph.
-        if seen.is_cpu and is_readable(seen) and batch:
-            inputs = inputs[..., : int(seen.max()) + length]
-        return read_runs(self._convolution(inputs, stage)(inputs.to(x.dtype)), 2, seen, length)
+        on_the_host = seen.is_cpu and is_readable(seen) and batch > 0
+        if on_the_host and length == 1 and not trained(past.inputs, *self.parameters()):
+            past = past.within_an_epoch(convolution, x.dtype)
+            y = past.output()[..., None].to(output_dtype(x))
+        else:
+            inputs = past.inputs[..., : int(seen.max()) + length] if on_the_host else past.inputs
+            y = read_runs(convolution(inputs)(inputs.to(x.dtype)), 2, seen, length)
+        for name, kept in past._replace(seen=seen + step.real(length))._asdict().items():
+            step.keep(self, f"{name}{stage}", kept)
+        return y
 
     def _step_backend(self, kind: str, u: Tensor, *others: Tensor | None) -> str | None:
         """The backend of `<kind>_step`, if that op can stand in for `<kind>_conv` on these."""

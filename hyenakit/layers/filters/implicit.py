@@ -1,7 +1,7 @@
 """Hyena's long filter: a small sine network of the lag, under a decaying window."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -117,7 +117,7 @@ class ImplicitFilter(Filter):
         """That of the first stage, over the past. It ends at `max_length`."""
         return self.taps(length)
 
-    def _convolution(self, u: Tensor, stage: int) -> Callable[..., Tensor]:
+    def _convolution(self, u: Tensor, stage: int) -> partial[Tensor]:
         length = max(u.shape[2], 1)
         return partial(
             ops.fft_conv,
