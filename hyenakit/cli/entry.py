@@ -7,16 +7,47 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from hyenakit import __version__
-from hyenakit.cli import embed, generate, importing, info, score, train
-from hyenakit.data.terminal import printable
+from hyenakit.cli import failures
 from hyenakit.errors import DivergedError, InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    with failures.leaving_on_ctrl_c():
+        from hyenakit.cli import importing
+        from hyenakit.data.terminal import printable
+
+        arguments = _parse(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Not every stream can encode a plot or a sample.
+    # A run has its own handler. Until then, a process that waits for the others must be killable.
+    sigterm = nullcontext() if arguments.command == "train" else failures.unwinding_on_sigterm()
+    try:
+        with sigterm, _notices_on_stderr(), failures.threads_quiet_on_a_full_disk():
+            importing.import_modules(arguments)
+            arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # A reader such as `head` has seen enough.
+        _flush_or_drop_results()
+        return 1
+    except (Exception, KeyboardInterrupt) as error:
+        if any(isinstance(cause, KeyboardInterrupt) for cause in failures.chain(error)):
+            print(failures.INTERRUPTED, file=sys.stderr)
+            return 128 + signal.SIGINT
+        if (message := _explained(error, arguments)) is None:
+            raise
+        _flush_or_drop_results()
+        print(printable(f"hyenakit: error: {message}"), file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    return 0
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    from hyenakit.cli import embed, generate, info, score, train
+
     parser = argparse.ArgumentParser(
         prog="hyenakit", description="Hyena- and H3-style sequence models."
     )
@@ -29,22 +60,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.overrides += rest  # argparse stops collecting them at an option.
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # Not every stream can encode a plot or a sample.
+    return arguments
+
+
+def _explained(error: BaseException, arguments: argparse.Namespace) -> str | None:
+    """The message for a failure, or None if it is a bug. A command says how to use less memory."""
+    if isinstance(error, InputError | DivergedError):
+        return str(error)
+    if failures.is_out_of_memory(error):
+        return f"out of memory; {getattr(arguments, 'less_memory', 'free some')}"
+    if message := failures.full_disk(error):
+        return f"{message}; free some space, and repeat the command"
+    return None
+
+
+def _flush_or_drop_results() -> None:
+    """Or Python would try again as it exits, and print that failure too."""
     try:
-        with _notices_on_stderr():
-            importing.import_modules(arguments)
-            arguments.run(arguments)
         sys.stdout.flush()
-    except (InputError, DivergedError) as error:
-        print(printable(f"hyenakit: error: {error}"), file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
-    except BrokenPipeError:  # A reader such as `head` has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    return 0
+    except OSError:
+        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 @contextmanager

@@ -1,12 +1,16 @@
 """`hyenakit generate`: continue a prompt."""
 
 import argparse
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hyenakit.cli import loading
 from hyenakit.data.terminal import printable, token_bar
+from hyenakit.data.tokens import Encoder, Vocabulary
 from hyenakit.errors import InputError
 from hyenakit.inference import Sampler, stream_tokens
 
@@ -31,7 +35,7 @@ def register(commands: Any) -> None:
     add("--top-p", metavar="P", type=float, help="draw from the likeliest tokens of total mass P")
     add("--seed", type=int, help="makes the draws repeatable")
     add("--stop-token", metavar="ID", type=int, help="end at this token, which is not printed")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, less_memory=f"lower -n or shorten --prompt, {loading.ON_THE_CPU}")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -41,10 +45,12 @@ def run(arguments: argparse.Namespace) -> None:
             raise InputError(f"{arguments.model} has no tokenizer, so it cannot read a prompt")
         device, count = backbone.embedding.weight.device, arguments.max_new_tokens
         sample = _sampler(arguments, device, tokenizer.vocab_size)
+        encoder = Encoder(Vocabulary(backbone.vocab_size, tokenizer))
         try:
-            ids = tokenizer.encode(arguments.prompt.encode().decode())
+            ids = encoder.encode_text(arguments.prompt.encode().decode()).tolist()
         except UnicodeEncodeError as error:
             raise InputError("--prompt is not UTF-8") from error
+        loading.say("warning:", encoder.warning())
         _check(arguments, len(ids), backbone.max_length, backbone.vocab_size)
         prompt = torch.tensor([ids], device=device)
         with token_bar("generating", count) as advance:
@@ -56,15 +62,24 @@ def run(arguments: argparse.Namespace) -> None:
     print(printable(tokenizer.decode(ids)))
 
 
-def _sampler(arguments: argparse.Namespace, device: torch.device, vocab_size: int) -> Sampler:
+def _sampler(
+    arguments: argparse.Namespace, device: torch.device, vocab_size: int
+) -> Callable[[Tensor], Tensor]:
     generator = torch.Generator(device)
     generator.manual_seed(generator.seed() if arguments.seed is None else arguments.seed % 2**64)
     try:
-        return Sampler(
+        sample = Sampler(
             arguments.temperature, arguments.top_k, arguments.top_p, generator, vocab_size
         )
     except ValueError as error:
         raise InputError(str(error)) from error
+
+    def checked(logits: Tensor) -> Tensor:
+        if not math.isfinite(logits.amax()):  # Drawing from them would crash a GPU's context.
+            raise loading.not_finite(arguments)
+        return sample(logits)
+
+    return checked
 
 
 def _check(arguments: argparse.Namespace, length: int, limit: int | None, vocab_size: int) -> None:

@@ -5,18 +5,19 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import torch
 
 import hyenakit
 from hyenakit.cli import importing
-from hyenakit.data import Corpus, Vocabulary, read_corpus
+from hyenakit.data import Corpus, Options, Vocabulary, read_corpus
 from hyenakit.data.files import local_path
+from hyenakit.data.formats import NAMES
 from hyenakit.data.terminal import printable
 from hyenakit.errors import InputError
 from hyenakit.models import LanguageModel
+from hyenakit.models.finite import check_finite
 from hyenakit.models.model import Model
 
 _FLAGS = {
@@ -24,6 +25,7 @@ _FLAGS = {
     r"first import the module": "pass --import MODULE for the module",
     r"pass (mixers|ffn)=.*": "such a model loads only in Python, given the layer's factory",
 }
+ON_THE_CPU = "or, if a GPU cannot hold the model, set CUDA_VISIBLE_DEVICES= to use the CPU"
 
 
 def count(text: str) -> int:
@@ -50,7 +52,20 @@ def add_file(parser: argparse.ArgumentParser) -> None:
         "file",
         metavar="FILE",
         type=local_path,
-        help="FASTA, FASTQ, JSON Lines, .npy token ids or plain text, or a folder of them",
+        help="sequences, text or token ids, or a folder of them",
+    )
+    parser.add_argument(
+        "--format",
+        metavar="FORMAT",
+        choices=NAMES,
+        default=Options.format,
+        help=f"{', '.join(NAMES)} (default: auto)",
+    )
+    parser.add_argument(
+        "--text-column",
+        metavar="NAME",
+        default=Options.text_column,
+        help="the column or field that holds the text (default: text)",
     )
     parser.add_argument(
         "--window",
@@ -58,6 +73,7 @@ def add_file(parser: argparse.ArgumentParser) -> None:
         type=count,
         help="cut records into windows of N tokens that share no context (default: read whole)",
     )
+    parser.set_defaults(less_memory=f"pass a smaller --window N, {ON_THE_CPU}")
 
 
 @contextmanager
@@ -73,6 +89,7 @@ def running(arguments: argparse.Namespace) -> Iterator[Model]:
         for keyword, flag in _FLAGS.items():
             message = re.sub(keyword, flag, message)
         raise InputError(message) from error
+    check_finite(model, arguments.model)
     bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
     with torch.no_grad(), torch.autocast("cuda", torch.bfloat16, enabled=bf16):
         yield model
@@ -92,11 +109,23 @@ def running_language_model(arguments: argparse.Namespace) -> Iterator[LanguageMo
         yield model
 
 
-def read_for(model: Model, path: Path, window: int | None) -> Corpus:
-    """The records of a file, once it is sure that the model takes them at this `--window`."""
-    corpus = read_corpus(path, Vocabulary(model.backbone.vocab_size, model.tokenizer))
-    for note in corpus.left_out:
-        print(printable(f"hyenakit: left out {note}"), file=sys.stderr)
+def say(label: str, *notes: str) -> None:
+    for note in filter(None, notes):
+        print(printable(f"hyenakit: {label} {note}"), file=sys.stderr)
+
+
+def not_finite(arguments: argparse.Namespace) -> InputError:
+    return InputError(f"{arguments.model} gives results that are not finite; its weights overflow")
+
+
+def read_for(model: Model, arguments: argparse.Namespace) -> Corpus:
+    """The records of the file, once it is sure that the model takes them at this `--window`."""
+    vocabulary, window = Vocabulary(model.backbone.vocab_size, model.tokenizer), arguments.window
+    options = Options(arguments.format, arguments.text_column)
+    corpus = read_corpus(arguments.file, vocabulary, options)
+    say("read", corpus.summary())
+    say("left out", *corpus.left_out)
+    say("warning:", corpus.warning)
     lengths, limit = np.diff(corpus.records.offsets), model.backbone.max_length
     if limit is not None and min(lengths.max(), window or lengths.max()) > limit:
         raise InputError(

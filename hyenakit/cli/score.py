@@ -1,6 +1,7 @@
 """`hyenakit score`: the log-likelihood of each record of a file."""
 
 import argparse
+import math
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,12 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     with loading.running_language_model(arguments) as model:
-        corpus = loading.read_for(model, arguments.file, arguments.window)
+        corpus = loading.read_for(model, arguments)
         lengths = np.diff(corpus.records.offsets)
         print_row("name", "tokens", "log_likelihood")
         with token_bar("running", int(lengths.sum())) as advance:
             scores = score_records(model, corpus.records, window=arguments.window, progress=advance)
             for record, score in enumerate(scores):
+                if not math.isfinite(score):
+                    raise loading.not_finite(arguments)
                 print_row(corpus.name(record), max(lengths[record] - 1, 0), score)

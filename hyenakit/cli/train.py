@@ -5,13 +5,13 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from hyenakit.cli import importing
+from hyenakit.cli import failures, importing
 
 USAGE = """\
 usage: hyenakit train [--import MODULE] [key=value ...]
 
-Train a language model on text, FASTA, JSON Lines or .npy token ids, or a classifier on a CSV
-or TSV file. For example:
+Train a language model on text, sequences or token ids (see data.format), or a classifier on a
+table. For example:
 
   hyenakit train
   hyenakit train model=h3 data.path=book.txt data.length=512 output=runs/book
@@ -25,6 +25,11 @@ Mixers:       {mixers}
 
 Keys, with their defaults:
 {keys}"""
+LESS_MEMORY = (
+    "lower trainer.micro_batch_size, data.batch_size or data.length, or set "
+    "trainer.activation_checkpointing=true. If the model itself is too large, lower "
+    "model.d_model or model.depth, or spread it over GPUs with trainer=fsdp"
+)
 
 
 def register(commands: Any) -> None:
@@ -32,11 +37,12 @@ def register(commands: Any) -> None:
     parser.add_argument("-h", "--help", action="store_true")
     importing.add_option(parser)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, less_memory=LESS_MEMORY)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from hyenakit.training import compose, train
+    with failures.leaving_on_ctrl_c():
+        from hyenakit.training import compose, train
 
     if arguments.help:
         print(usage())

@@ -37,7 +37,9 @@ def command(capsys):
     def run(*arguments):
         assert main(arguments) == 0
         out, err = capsys.readouterr()
-        assert err == ""
+        assert all(
+            line.startswith(("hyenakit: read ", "hyenakit: warning: ")) for line in err.splitlines()
+        )
         return out
 
     return run
