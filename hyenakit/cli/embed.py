@@ -1,9 +1,11 @@
 """`hyenakit embed`: a vector for each record of a file, or for each token."""
 
 import argparse
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from hyenakit.cli import loading
 from hyenakit.cli.arrays import array_writer, check_output
@@ -64,6 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
             token_bar("running", int(lengths.sum())) as advance,
         ):
             options = {"layer": layer, "window": arguments.window, "progress": advance}
+            results: Iterator[Tensor]
             if pool == "none":
                 results = (piece.x for piece in record_features(model, corpus.records, **options))
             else:
