@@ -16,13 +16,16 @@ LEAK, LEAK_IN_HALF_PRECISION = 1e-3, 5e-2
 def claims_causal(module: nn.Module) -> bool:
     """Its attribute `causal`. A module without one is causal if all its submodules are."""
     own = getattr(module, "causal", None)
-    return all(map(claims_causal, module.children())) if own is None else bool(own)
+    if isinstance(own, int):  # A buffer that holds a mask may have that name too.
+        return bool(own)
+    return all(map(claims_causal, module.children()))
 
 
 def length_limit(modules: Iterable[nn.Module | None]) -> int | None:
     """The least of their attributes `max_length`, or None."""
     limits = (getattr(module, "max_length", None) for module in modules)
-    return min((limit for limit in limits if limit is not None), default=None)
+    given = [limit for limit in limits if limit is not None]
+    return min(given) if given else None
 
 
 def without_zeros(module: nn.Module) -> dict[str, Tensor]:

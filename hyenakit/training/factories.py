@@ -27,7 +27,7 @@ def factory(key: str, layer: Any) -> Factory:
         raise InputError(f"{key}: {layer['_target_']} {error}") from error
 
     def build(d_model: int) -> nn.Module:
-        with naming(key, settings=["d_model", *_names(layer)]):
+        with naming(key, settings=["d_model", *dict(_items(layer))]):
             try:
                 make = instantiate(resolved, _partial_=True, _convert_="all")
             except InstantiationException as error:
@@ -39,10 +39,10 @@ def factory(key: str, layer: Any) -> Factory:
 
 def is_foreign(layer: Any) -> bool:
     """Whether an entry names any class that is not ours."""
-    layer = _entry(layer)
-    target = str(layer.get("_target_", "hyenakit."))
-    ours = is_built_in(KINDS[target]) if target in KINDS else target.startswith("hyenakit.")
-    return not ours or any(is_foreign(x) for x in layer.values() if isinstance(x, dict))
+    return not all(
+        is_built_in(KINDS[target]) if target in KINDS else target.startswith("hyenakit.")
+        for target in (str(x) for name, x in _items(_entry(layer)) if name == "_target_")
+    )
 
 
 @contextmanager
@@ -61,11 +61,13 @@ def _entry(layer: Any) -> Any:
     return {"_target_": layer} if isinstance(layer, str) else layer
 
 
-def _names(layer: dict[str, Any]) -> Iterator[str]:
-    for name, value in layer.items():
-        yield name
-        if isinstance(value, dict):
-            yield from _names(value)
+def _items(value: Any) -> Iterator[tuple[str, Any]]:
+    """The keys and values of an entry, and of those inside it."""
+    if isinstance(value, dict):
+        yield from value.items()
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _items(inner)
 
 
 def _resolved(key: str, value: Any) -> Any:
@@ -77,12 +79,20 @@ def _resolved(key: str, value: Any) -> Any:
     entry = {name: _resolved(f"{key}.{name}", inner) for name, inner in value.items()}
     if "_target_" in entry:
         target = entry["_target_"] = _located(key, str(entry["_target_"]))
-        if isinstance(target, type) and issubclass(target, nn.Module) and "_args_" not in entry:
-            first = next(iter(inspect.signature(target).parameters.values()), None)
-            needed = first and first.kind is first.POSITIONAL_OR_KEYWORD
-            if first and needed and first.default is first.empty and first.name not in entry:
-                entry.setdefault("_partial_", True)
+        if _lacks_its_width(target, entry):
+            entry.setdefault("_partial_", True)
     return entry
+
+
+def _lacks_its_width(target: Any, entry: dict[str, Any]) -> bool:
+    if not (isinstance(target, type) and issubclass(target, nn.Module)) or "_args_" in entry:
+        return False
+    return any(
+        first.kind is first.POSITIONAL_OR_KEYWORD
+        and first.default is first.empty
+        and first.name not in entry
+        for first in list(inspect.signature(target).parameters.values())[:1]
+    )
 
 
 def _located(key: str, target: str) -> Any:
