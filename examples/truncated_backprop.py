@@ -4,6 +4,8 @@ Each row is an endless stream of documents, and the task is to repeat the token 
 back. That is further than the start of a chunk, so the answer is often only in the state.
 """
 
+from functools import partial
+
 import torch
 from torch.nn import functional as F
 
@@ -11,12 +13,13 @@ import hyenakit
 from hyenakit.layers import H3
 from hyenakit.models import LanguageModel
 
-VOCABULARY, BATCH, CHUNK, DELAY, STEPS = 8, 16, 8, 5, 150
+VOCABULARY, BATCH, CHUNK, DELAY, STEPS = 8, 16, 8, 5, 100
 NO_TARGET = -100
 
 
 def train(device: str) -> LanguageModel:
-    model = LanguageModel(VOCABULARY, 32, 1, mixers={"h3": H3}, pattern=["h3"]).to(device)
+    mixers = {"h3": partial(H3, d_state=16)}
+    model = LanguageModel(VOCABULARY, 32, 1, mixers=mixers, pattern=["h3"]).to(device)
     optimizer = torch.optim.AdamW(hyenakit.param_groups(model, weight_decay=0.1), lr=0.02)
     state = model.init_state(BATCH)
     recent = torch.full((BATCH, DELAY), NO_TARGET, device=device)
@@ -34,7 +37,7 @@ def train(device: str) -> LanguageModel:
         loss.backward()
         optimizer.step()
         state = state.detach()  # The next backward pass stops here.
-        if step % 50 == 0:
+        if step % 25 == 0:
             print(f"step {step}: loss {loss.item():.3f}")
     return model
 

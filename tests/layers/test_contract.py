@@ -44,7 +44,11 @@ LAYERS = {
         {"fir_conv"},
         "later",
     ),
-    "bidirectional": (partial(layers.Bidirectional, mixer=layers.S4D), SSM | {"linear"}, "all"),
+    "bidirectional": (
+        partial(layers.Bidirectional, mixer=partial(layers.S4D, d_state=4)),
+        SSM | {"linear"},
+        "all",
+    ),
     "swiglu": (layers.SwiGLU, {"swiglu"}, "own"),
     "mlp": (layers.MLP, set(), "own"),
 }

@@ -74,7 +74,7 @@ def test_padded_chunks(name):
     assert_each_row_alone(layer, x, y, mask)
 
 
-@mixers(MIXERS | BIDIRECTIONAL, interpreted=list(BIDIRECTIONAL))
+@mixers(MIXERS | BIDIRECTIONAL, interpreted=set(BIDIRECTIONAL) - {"both-ways"})
 def test_padding(name):
     layer, x = half(name, 2, 81)
     mask = padded_rows(81)[:2]

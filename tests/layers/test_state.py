@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
@@ -124,9 +125,8 @@ def test_a_subclass_streams_through_its_forward_if_that_passes_options_on():
     assert relative_error(model.embed(ids, chunk=2), model.backbone(ids)) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_models_step_compiles_once():
-    from torch._dynamo.testing import CompileCounter
-
     torch.compiler.reset()
     model, ids, counter = small_model(["se", "attention"]), random_ids(2, 3), CompileCounter()
     step, state = torch.compile(model.advance, fullgraph=True, backend=counter), model.init_state(2)

@@ -11,7 +11,12 @@ from tests.layers import own
 from tests.layers.mixers import BIDIRECTIONAL, MIXERS, build, inputs, padded_rows
 from tests.support import DEVICE, relative_error
 
-every_mixer = pytest.mark.parametrize("name", [*MIXERS, *BIDIRECTIONAL])
+# These have each kind of filter between them, and the rest are slow tests.
+QUICK = ["h3", "hyena-order-3", "hyena-bidirectional", "attention-local"]
+every_mixer = pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in MIXERS | BIDIRECTIONAL],
+)
 
 
 @every_mixer
