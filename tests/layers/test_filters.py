@@ -83,6 +83,10 @@ class Short(own.Decay):
         (lambda: layers.LongConv(4, filters.ModalFilter(4)), "filter must be a class or function"),
         (lambda: layers.LongConv(4, layers.H3), "filter must make a Filter, but made a H3"),
         (lambda: layers.Bidirectional(4, own.Centred), "mixer must be causal, but Centred is not"),
+        (
+            lambda: type("Mine", (filters.ModalFilter,), {"impulse_response": torch.ones}),
+            "that of Mine would be ignored; subclass Filter",
+        ),
         (lambda: layers.LongConv(4, own.Decay).init_state(1), "max_length is required: Decay"),
         (
             lambda: layers.LongConv(4, Short)(torch.ones(1, 3, 4)),

@@ -13,6 +13,7 @@ from hyenakit.layers.context import WHOLE, Context
 from hyenakit.layers.documents import convolved
 from hyenakit.layers.filters.history import History
 from hyenakit.layers.padding import is_readable
+from hyenakit.layers.registry import is_built_in
 from hyenakit.layers.streaming import Step, check_room, read_runs, write_runs
 from hyenakit.ops.runtime.checks import check_tensor
 from hyenakit.ops.runtime.dispatch import AUTO
@@ -34,6 +35,15 @@ class Filter(OpCaller):
     max_length: int | None = None
     stages = 1  # Convolutions in a row, each after a gate of its own.
     _stays_float32 = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        base = next(filter(is_built_in, cls.__mro__))
+        if base not in (cls, Filter) and "impulse_response" in vars(cls):
+            raise TypeError(
+                f"{base.__name__} convolves without its impulse_response, so that of "
+                f"{cls.__name__} would be ignored; subclass Filter instead"
+            )
 
     def impulse_response(self, length: int) -> Tensor:
         """The (channels, length) weights of lags 0 to `length - 1`, less any `skip`.
