@@ -3,6 +3,7 @@
 Throughout, `layer` is that of `embed`: the block whose residual stream to give, or None.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise, starmap
 from typing import TYPE_CHECKING, Any
@@ -11,22 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 
 from hyenakit.layers.checks import check_counts
 from hyenakit.layers.padding import is_readable, is_vmapped, put_back, real_first
 from hyenakit.layers.state import State, is_foreign
 
 if TYPE_CHECKING:
-    from hyenakit.models import Backbone
+    from hyenakit.models import Backbone, Stack
 
 TOKENS_IN_A_CHUNK = 2**16
 # On a GPU a ragged chunk is several times slower, so a large one leaves its odd end to another.
 ROUND, TOKENS_WORTH_A_CUT = 64, 2**13
 LOGITS_AT_ONCE = 2**25
+STATE_BYTES = 2**30  # The most that all blocks keep at once, if one at a time would take less.
 POOLS = ("mean", "last")
 
 Ids = Tensor | np.ndarray
 """An array may be memory-mapped: it goes to the device a chunk at a time."""
+Pieces = Iterable[tuple[slice, Tensor]]
 
 
 def as_tensor(ids: Ids, device: torch.device | None = None) -> Tensor:
@@ -65,25 +69,70 @@ def features(
         check_counts(chunk=chunk)
     chunk = chunk or default_chunk(batch)
     if length > chunk and backbone.streams:
-        state = backbone.init_state(batch, length, **_up_to(layer))
         restarts = _after_gaps(mask) if mask is not None and _after_gaps(mask).any() else None
-        if restarts is None or not is_foreign(state):
-            for here, x, _ in advancing(backbone, ids, mask, state, chunk, layer, restarts):
-                yield here, x
+        if restarts is None or not is_foreign(backbone.init_state(batch, 1, **_up_to(layer))):
+            pieces = _cut(backbone, ids, chunk, restarts)
+            *earlier, last = _stages(backbone, batch, length, layer)
+            for stack in earlier:
+                pieces = _drained(deque(_through(stack, pieces, ids, mask, 0, restarts)))
+            up_to = 0 if earlier and layer is not None else layer
+            yield from _through(last, pieces, ids, mask, up_to, restarts)
             return
     yield slice(0, length), whole(backbone, as_tensor(ids, device_of(backbone)), mask, layer)
 
 
 def advancing(
-    backbone: "Backbone",
+    backbone: "Backbone", ids: Ids, mask: Tensor | None, state: State, chunk: int
+) -> Iterator[tuple[slice, Tensor, State]]:
+    """Each chunk's positions, features and state."""
+    for here, part in _cut(backbone, ids, chunk):
+        x, state = backbone.advance(part, state, mask=None if mask is None else mask[:, here])
+        yield here, x, state
+
+
+def _stages(backbone: "Backbone", batch: int, length: int, layer: int | None) -> list["Stack"]:
+    """What reads the whole sequence in turn: the backbone, or each block if that saves memory.
+
+    The arithmetic is the same. Block by block holds one block's state, and the residual stream.
+    """
+    stacks = backbone._one_by_one(layer)
+    sizes = [_size(stack.init_state(batch, length)) for stack in stacks]
+    if sum(sizes) <= STATE_BYTES:
+        return [backbone]
+    stream = batch * length * backbone.d_model * next(backbone.parameters()).itemsize
+    return stacks if max(sizes) + stream < sum(sizes) else [backbone]
+
+
+def _size(state: State) -> int:
+    return sum(x.nbytes for x in tree_leaves(state) if isinstance(x, Tensor))
+
+
+def _through(
+    stack: "Stack",
+    pieces: Pieces,
     ids: Ids,
     mask: Tensor | None,
-    state: State,
-    chunk: int,
-    layer: int | None = None,
-    restarts: Tensor | None = None,
-) -> Iterator[tuple[slice, Tensor, State]]:
-    """Each chunk's positions, features and state. A row starts afresh where `restarts` is True."""
+    layer: int | None,
+    restarts: Tensor | None,
+) -> Pieces:
+    """Each piece's features, from a new state. A row starts afresh where `restarts` is True."""
+    state = stack.init_state(len(ids), ids.shape[1], **_up_to(layer))
+    for here, x in pieces:
+        if restarts is not None and restarts[:, here.start].any():
+            state = state.reset(restarts[:, here.start])
+        real = None if mask is None else mask[:, here]
+        x, state = stack.advance(x, state, mask=real, **_up_to(layer))
+        yield here, x
+
+
+def _drained(pieces: deque[tuple[slice, Tensor]]) -> Pieces:
+    """Let go of each piece once it is taken, so that the next block's can have its memory."""
+    while pieces:
+        yield pieces.popleft()
+
+
+def _cut(backbone: "Backbone", ids: Ids, chunk: int, restarts: Tensor | None = None) -> Pieces:
+    """Each chunk's positions and ids. One starts wherever a row restarts."""
     batch, length = ids.shape
     device = ids.device if isinstance(ids, Tensor) else device_of(backbone)
     starts = list(range(0, max(length, 1), chunk))
@@ -95,13 +144,9 @@ def advancing(
         and batch * rest >= TOKENS_WORTH_A_CUT
     ):
         starts.append(length - rest % ROUND)
-    afresh = set() if restarts is None else set(restarts.any(0).nonzero()[:, 0].tolist())
+    afresh = [] if restarts is None else restarts.any(0).nonzero()[:, 0].tolist()
     for here in starmap(slice, pairwise([*sorted({*starts, *afresh}), length])):
-        if restarts is not None and here.start in afresh:
-            state = state.reset(restarts[:, here.start])
-        part, real = as_tensor(ids[:, here], device), None if mask is None else mask[:, here]
-        x, state = backbone.advance(part, state, mask=real, **_up_to(layer))
-        yield here, x, state
+        yield here, as_tensor(ids[:, here], device)
 
 
 def whole(
@@ -146,7 +191,7 @@ def check_pool(pool: str) -> None:
         raise ValueError(f"pool must be 'mean' or 'last', got {pool!r}")
 
 
-def pooled(pieces: Iterable[tuple[slice, Tensor]], mask: Tensor | None, pool: str) -> Tensor:
+def pooled(pieces: Pieces, mask: Tensor | None, pool: str) -> Tensor:
     """The float32 mean of each row's real features, or the last of them.
 
     Padding holds zeros, and a row of nothing else gives zeros.

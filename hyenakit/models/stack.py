@@ -13,7 +13,7 @@ from hyenakit.layers.checks import check_counts
 from hyenakit.layers.mixer import streams
 from hyenakit.layers.padding import as_segments
 from hyenakit.layers.planned import is_untouched
-from hyenakit.layers.registry import Factory, build
+from hyenakit.layers.registry import Factory, build, is_built_in
 from hyenakit.layers.state import ForeignState, State, parts_of
 from hyenakit.layers.streaming import Carry, Streaming
 from hyenakit.models.block import Block, add_norm, make_norm, plus
@@ -30,7 +30,7 @@ class Stack(Streaming):
         mixers: a factory for each name, such as `partial(Attention, heads=4)`.
         pattern: the name of each block's mixer. It repeats over the depth.
         ffn: the factory of the feed-forward layers, or a list of them that repeats likewise.
-        norm: "rms" or "layer".
+        norm: "rms", "layer", or "rms_outside", whose epsilon is added outside the root.
         norm_eps: the norms' epsilon.
         learned_positions: the length of a table of positions that is added to the input.
         dropout: the share of each mixer's and feed-forward layer's outputs that training drops.
@@ -152,6 +152,24 @@ class Stack(Streaming):
         `layer` must be the one that `init_state` was given.
         """
         return self._advance(x, state, mask=mask, layer=layer)
+
+    def _one_by_one(self, layer: int | None) -> list["Stack"]:
+        """A stack for each block up to `layer`, on the same modules. Only the first one embeds.
+
+        There are none if that would go round a subclass's code or a hook on this module.
+        """
+        if not (is_built_in(type(self)) and is_untouched(self)):
+            return []
+        stacks = []
+        for index, block in enumerate(self._blocks_up_to(layer)):
+            stack = object.__new__(Stack if index else type(self))
+            vars(stack).update(vars(self), _modules=dict(self._modules))
+            stack.blocks, stack.positions = (
+                nn.ModuleList([block]),
+                None if index else self.positions,
+            )
+            stacks.append(stack)
+        return stacks
 
     def _add_embedding(self) -> None:
         """Make what `_embedded` needs. Its weights are drawn and listed before the blocks'."""
