@@ -2,7 +2,7 @@
 
 from hyenakit.layers import filters
 from hyenakit.layers.base import set_backend
-from hyenakit.layers.feed_forward import MLP, SwiGLU
+from hyenakit.layers.feed_forward import GLU, MLP, SwiGLU
 from hyenakit.layers.mixer import Mixer
 from hyenakit.layers.mixers.attention import Attention
 from hyenakit.layers.mixers.bidirectional import Bidirectional
@@ -13,6 +13,7 @@ from hyenakit.layers.mixers.s4d import S4D
 from hyenakit.layers.weight_decay import param_groups
 
 __all__ = [
+    "GLU",
     "H3",
     "MLP",
     "S4D",

@@ -1,6 +1,7 @@
 """Layers that treat each position alone. They take (..., d_model)."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +15,11 @@ from hyenakit.layers.projection import is_plain
 from hyenakit.layers.registry import register_layer
 from hyenakit.ops.runtime.dispatch import BackendChoice
 
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "identity": lambda x: x}
 
-@register_layer
-class SwiGLU(Layer):
-    """out_proj(silu(gate) * value), where in_proj(x) is the gate and then the value.
 
-    `hidden` defaults to 8/3 of `d_model`, rounded up to a multiple of 16.
-    """
+class Gated(Layer):
+    """out_proj(activation(gate) * value), where in_proj(x) is the gate and then the value."""
 
     def __init__(
         self,
@@ -42,12 +41,23 @@ class SwiGLU(Layer):
         self.out_proj = nn.Linear(hidden, d_model, bias, **placement)
         set_backend(self, backend)
 
+    def _unfused(self, x: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+        gate, value = self.in_proj(x).chunk(2, dim=-1)
+        return self.out_proj(activation(gate) * value)
+
+
+@register_layer
+class SwiGLU(Gated):
+    """out_proj(silu(gate) * value), where in_proj(x) is the gate and then the value.
+
+    `hidden` defaults to 8/3 of `d_model`, rounded up to a multiple of 16.
+    """
+
     @planned
     def forward(self, x: Tensor) -> Tensor:
         self._check_features(x)
         if not (is_plain(self.in_proj) and is_plain(self.out_proj)):
-            gate, value = self.in_proj(x).chunk(2, dim=-1)
-            return self.out_proj(F.silu(gate) * value)
+            return self._unfused(x, F.silu)
         return ops.swiglu(
             x,
             self.in_proj.weight,
@@ -56,6 +66,31 @@ class SwiGLU(Layer):
             b3=self.out_proj.bias,
             backend=self.backends["swiglu"],
         )
+
+
+@register_layer
+class GLU(Gated):
+    """`SwiGLU` with another `activation`: "gelu", in its exact form, or "identity"."""
+
+    def __init__(
+        self,
+        d_model: int,
+        hidden: int | None = None,
+        *,
+        activation: str = "gelu",
+        bias: bool = False,
+        backend: BackendChoice = "auto",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"activation must be 'gelu' or 'identity', got {activation!r}")
+        super().__init__(d_model, hidden, bias=bias, backend=backend, device=device, dtype=dtype)
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._check_features(x)
+        return self._unfused(x, ACTIVATIONS[self.activation])
 
 
 @register_layer

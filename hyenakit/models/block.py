@@ -9,7 +9,8 @@ from torch.nn import functional as F
 from hyenakit import ops
 from hyenakit.layers.planned import PLAIN_TENSORS, is_untouched, on_kernels, planned
 from hyenakit.layers.streaming import Carry
-from hyenakit.models.config import NORMS, Config
+from hyenakit.models.config import Config
+from hyenakit.models.norms import NORMS
 from hyenakit.ops.runtime.precision import output_dtype
 
 Pending = tuple[Tensor, Tensor]

@@ -9,11 +9,9 @@ from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, TypeVar
 
-from torch import nn
-
 from hyenakit.layers.checks import check_counts, check_dropout, check_number
+from hyenakit.models.norms import NORMS
 
-NORMS = {"rms": nn.RMSNorm, "layer": nn.LayerNorm}
 MOST_BLOCKS = 4096
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
@@ -31,7 +29,7 @@ class Config:
     d_model: int = setting("width")
     depth: int = setting("number of blocks")
     pattern: list[str] = setting("the mixer of each block, repeated over the depth")  # noqa: RUF009
-    norm: str = setting("rms or layer", "rms")
+    norm: str = setting("rms, layer or rms_outside", "rms")
     norm_eps: float = setting("the norms' epsilon", 1e-5)
     learned_positions: int | None = setting("length of a table of positions; null: none", None)
     dropout: float = setting("on the output of each mixer and feed-forward layer", 0.0)
@@ -46,7 +44,7 @@ class Config:
                 f"pattern must be a non-empty list of mixer names, got {self.pattern!r}"
             )
         if self.norm not in NORMS:
-            raise ValueError(f"norm must be 'rms' or 'layer', got {self.norm!r}")
+            raise ValueError(f"norm must be 'rms', 'layer' or 'rms_outside', got {self.norm!r}")
         check_number("norm_eps", self.norm_eps, minimum=0)
         if self.learned_positions is not None:
             check_counts(learned_positions=self.learned_positions)

@@ -34,6 +34,11 @@ LAYERS = {
     "hyena-mr": (layers.HyenaMR, GATED, "later"),
     "hyena-li": (layers.HyenaLI, GATED | MODAL, "later"),
     "attention": (partial(layers.Attention, heads=2), {"attention"}, "later"),
+    "attention-stretched": (
+        partial(layers.Attention, heads=2, rotary_scale=4, rotary_stored=True, out_bias=True),
+        {"attention"},
+        "later",
+    ),
     "attention-local": (
         partial(layers.Attention, heads=2, kv_heads=1, causal=False, window=9, bias=True),
         {"attention"},
@@ -50,6 +55,7 @@ LAYERS = {
         "all",
     ),
     "swiglu": (layers.SwiGLU, {"swiglu"}, "own"),
+    "glu": (layers.GLU, set(), "own"),
     "mlp": (layers.MLP, set(), "own"),
 }
 

@@ -107,13 +107,14 @@ def hyena_li(p, x):
 
 
 def attention(p, x, heads, kv_heads=None, causal=True, window=LENGTH, rotary=True, **options):
-    assert ("in_proj.bias" in p) == ("out_proj.bias" in p) == options.get("bias", False)
+    assert ("in_proj.bias" in p) == (bias := options.get("bias", False))
+    assert ("out_proj.bias" in p) == options.get("out_bias", bias)
     size, kv_heads = WIDTH // heads, kv_heads or heads
     streams = linear(p, "in_proj", x).unflatten(2, (-1, size))
     q, k, v = streams.split([heads, kv_heads, kv_heads], dim=2)
     if rotary:  # Channels i and i + size / 2 are one complex number, which turns with the position.
         speeds = options.get("rotary_base", 10_000) ** (-2 * T[: size // 2].double() / size)
-        turn = torch.exp(1j * T[:, None, None] * speeds)
+        turn = torch.exp(1j * T[:, None, None] * speeds / options.get("rotary_scale", 1))
         q, k = (torch.complex(*z.chunk(2, -1)) * turn for z in (q, k))
     group = torch.arange(heads) * kv_heads // heads
     scores = torch.einsum("bthd,bshd->bhts", q, k[:, :, group].conj()).real / math.sqrt(size)
@@ -147,6 +148,7 @@ CASES = [
     (HyenaMR, {"groups": 2}),
     (HyenaLI, {}),
     (Attention, {"heads": 2}),
+    (Attention, {"heads": 2, "rotary_scale": 2.5, "rotary_stored": True, "out_bias": True}),
     (Attention, {"heads": 6, "kv_heads": 2, "window": 7}),
     (Attention, {"heads": 3, "kv_heads": 1, "rotary_base": 50.0, "causal": False}),
     (Attention, {"heads": 4, "rotary": False, "bias": True, "causal": False, "window": 7}),

@@ -7,6 +7,7 @@ import torch
 
 from hyenakit import ops
 from hyenakit.layers import (
+    GLU,
     H3,
     MLP,
     S4D,
@@ -49,6 +50,15 @@ def test_swiglu_equals_its_formula_on_rows():
     gate, value = (x.double() @ p["in_proj.weight"].T + p["in_proj.bias"]).split(10, dim=1)
     want = (gate * gate.sigmoid() * value) @ p["out_proj.weight"].T + p["out_proj.bias"]
     assert relative_error(layer(x), want) < 1e-5
+
+
+@pytest.mark.parametrize("activation", ["gelu", "identity"])
+def test_glu_equals_its_formula(activation):
+    layer, x = GLU(6, 10, activation=activation, device=DEVICE), randn(7, 6)
+    p = float64(layer)
+    gate, value = (x.double() @ p["in_proj.weight"].T).split(10, dim=1)
+    share = (1 + (gate / 2**0.5).erf()) / 2 if activation == "gelu" else 1
+    assert relative_error(layer(x), (gate * share * value) @ p["out_proj.weight"].T) < 1e-5
 
 
 def test_default_settings_are_resolved():

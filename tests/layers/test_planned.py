@@ -165,6 +165,17 @@ def test_a_block_is_one_node():
     assert_trains_as_in_float64(built, ids, under_autocast)
 
 
+def test_and_so_is_a_block_of_evo_2():
+    attention = partial(layers.Attention, heads=1, rotary_scale=8, rotary_stored=True)
+    options = {"pattern": ["a"], "ffn": layers.GLU, "norm": "rms_outside"}
+    built = LanguageModel(32, 16, 2, mixers={"a": attention}, **options)
+    built.backbone.blocks[1].mixer.rotary_frequencies.values *= 30  # They share a plan.
+    layers.set_backend(built.to(DEVICE).half(), "triton")
+    ids = torch.randint(32, (1, 9), device=DEVICE)
+    assert nodes_behind(built.backbone(ids)).count("_NodeBackward") == 2
+    assert_trains_as_in_float64(built, ids)
+
+
 def test_a_block_with_dropout_is_one_node_that_draws_anew():
     built = LanguageModel(32, 16, 1, mixers=KINDS, pattern=["attention"], dropout=0.5)
     layers.set_backend(built.to(DEVICE).half(), "triton")

@@ -73,7 +73,7 @@ def test_a_token_changes_only_its_own_and_later_logits():
         ({"pattern": ["h3", "mamba"]}, "unknown mixer 'mamba'; choose from h3"),
         ({"pattern": []}, "non-empty list"),
         ({"pattern": "h3"}, "non-empty list"),
-        ({"norm": "batch"}, "norm must be 'rms' or 'layer'"),
+        ({"norm": "batch"}, "norm must be 'rms', 'layer' or 'rms_outside'"),
         ({"norm_eps": -1}, "norm_eps must be"),
         ({"depth": 0}, "depth must be a positive integer"),
     ],

@@ -14,7 +14,7 @@ from hyenakit.layers.checks import (
 )
 from hyenakit.layers.context import Context
 from hyenakit.layers.mixer import Mixer
-from hyenakit.layers.mixers.rotary import rotate
+from hyenakit.layers.mixers.rotary import StoredFrequencies, rotate
 from hyenakit.layers.registry import register_layer
 from hyenakit.layers.streaming import Step, check_room, read_runs, write_runs
 from hyenakit.ops.runtime.checks import PADDING
@@ -27,7 +27,9 @@ class Attention(Mixer):
     """Multi-head attention, with rotary positions unless `rotary=False`.
 
     Runs of consecutive query heads share each of the `kv_heads` (default: `heads`). With `window`,
-    a position sees only those less than that far away. `bias` gives both projections biases.
+    a position sees only those less than that far away. `bias` gives both projections biases, and
+    `out_bias` overrides that for the second. Positions are divided by any `rotary_scale`. With
+    `rotary_stored`, the frequencies are a buffer that `rotary_base` only initialises.
     In training mode, `dropout` is the probability of dropping each attention weight.
     """
 
@@ -43,7 +45,10 @@ class Attention(Mixer):
         window: int | None = None,
         rotary: bool = True,
         rotary_base: float = 10_000.0,
+        rotary_scale: float | None = None,
+        rotary_stored: bool | None = None,
         bias: bool = False,
+        out_bias: bool | None = None,
         dropout: float = 0.0,
         backend: BackendChoice = "auto",
         device: Device = None,
@@ -53,7 +58,13 @@ class Attention(Mixer):
         kv_heads = heads if kv_heads is None else kv_heads
         check_divides("heads", heads, "d_model", d_model)
         check_divides("kv_heads", kv_heads, "heads", heads)
-        check_flags(causal=causal, rotary=rotary, bias=bias)
+        out_bias = bias if out_bias is None else out_bias
+        stored = False if rotary_stored is None else rotary_stored
+        check_flags(
+            causal=causal, rotary=rotary, rotary_stored=stored, bias=bias, out_bias=out_bias
+        )
+        if rotary_scale is not None:
+            check_number("rotary_scale", rotary_scale, minimum=1)
         check_number("rotary_base", rotary_base, minimum=1)
         check_dropout(dropout)
         if window is not None:
@@ -63,10 +74,13 @@ class Attention(Mixer):
             raise ValueError(f"rotary needs d_model / heads to be even, got {d_model} / {heads}")
         self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
         self.causal, self.window, self.bias, self.dropout = causal, window, bias, dropout
-        self.rotary, self.rotary_base = rotary, rotary_base
+        self.rotary, self.rotary_base, self.rotary_scale = rotary, rotary_base, rotary_scale
+        self.rotary_frequencies = (
+            StoredFrequencies(rotary_base, head_dim // 2, device) if stored else None
+        )
         placement = Placement(device=device, dtype=dtype)
         self.in_proj = nn.Linear(d_model, (heads + 2 * kv_heads) * head_dim, bias, **placement)
-        self.out_proj = nn.Linear(d_model, d_model, bias, **placement)
+        self.out_proj = nn.Linear(d_model, d_model, out_bias, **placement)
         set_backend(self, backend)
 
     def mix(self, x: Tensor, context: Context) -> Tensor:
@@ -75,7 +89,8 @@ class Attention(Mixer):
         segments, step, _ = context
         seen = None if step is None else step.recall(self, "seen", len(x))
         if self.rotary:
-            q, k = rotate(q, k, self.rotary_base, seen)
+            stored = None if self.rotary_frequencies is None else self.rotary_frequencies.values
+            q, k = rotate(q, k, self.rotary_base, seen, self.rotary_scale or 1.0, stored)
         key_lengths = None
         if step is not None and seen is not None:
             step.keep(self, "seen", seen + step.real(x.shape[1]))

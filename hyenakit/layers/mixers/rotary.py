@@ -1,43 +1,84 @@
 """Rotary positions (Su et al., 2021)."""
 
-import torch
-from torch import Tensor
+from collections.abc import Callable
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from hyenakit.layers.base import Device
 from hyenakit.ops.runtime.operators import operator
 
 
+class StoredFrequencies(nn.Module):
+    """The frequencies, for a model that was trained on rounded ones. No cast changes them."""
+
+    values: Tensor
+
+    def __init__(self, base: float, half: int, device: Device) -> None:
+        super().__init__()
+        self.base = base
+        self.register_buffer("values", torch.empty(half, device=device, dtype=torch.float32))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self.values.copy_(_frequencies(self.base, len(self.values), "cpu"))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        return super()._apply(lambda x: y if (y := fn(x)).dtype == x.dtype else x.to(y.device))
+
+
 def rotate(
-    q: Tensor, k: Tensor, base: float, starts: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    base: float,
+    starts: Tensor | None = None,
+    scale: float = 1.0,
+    frequencies: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Turn each pair of channels (i, i + head_dim / 2) by position * base ** (-2 i / head_dim).
 
     q and k are (batch, length, heads, head_dim), and each row's positions count from `starts`
-    or zero. The angles are formed in float64, so that late positions are as exact as early ones.
+    or zero. They are divided by `scale`, and `frequencies` replace the powers of `base`. The angles
+    are formed in float64, so that late positions are as exact as early ones.
     """
     length, half = q.shape[1], q.shape[3] // 2
     positions = torch.arange(length, device=q.device)
     if starts is not None:
         positions = positions + starts[:, None]
-    cos, sin = _tables(positions, base, half, q.dtype)
+    cos, sin = _tables(positions, base, half, q.dtype, scale, frequencies)
     q, k = (torch.addcmul(x * cos, x.roll(half, dims=-1), sin) for x in (q, k))
     return q, k
 
 
+def _frequencies(base: float, half: int, device: Device) -> Tensor:
+    return base ** (torch.arange(half, device=device, dtype=torch.float64) / -half)
+
+
 @operator("rotary_tables")
-def _tables(positions: Tensor, base: float, half: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _tables(
+    positions: Tensor,
+    base: float,
+    half: int,
+    dtype: torch.dtype,
+    scale: float,
+    frequencies: Tensor | None,
+) -> tuple[Tensor, Tensor]:
     """An operator, or the compiler would take the cosines anew for every sample and head."""
     device = positions.device
     if device.type == "mps":  # Apple's GPUs have no float64.
         positions = positions.cpu()
-    exponents = torch.arange(half, device=positions.device, dtype=torch.float64) / -half
-    angles = positions[..., None, None] * base**exponents
+    if frequencies is None:
+        frequencies = _frequencies(base, half, positions.device)
+    frequencies = frequencies.to(positions.device).double()
+    angles = positions[..., None, None] * (frequencies if scale == 1 else frequencies / scale)
     cos, sin = (table.to(dtype).to(device) for table in (angles.cos(), angles.sin()))
     return torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1)
 
 
 @_tables.register_fake
 def _empty_tables(
-    positions: Tensor, base: float, half: int, dtype: torch.dtype
+    positions: Tensor, base: float, half: int, dtype: torch.dtype, *_: Any
 ) -> tuple[Tensor, Tensor]:
     cos = positions.new_empty(*positions.shape, 1, 2 * half, dtype=dtype)
     return cos, torch.empty_like(cos)
