@@ -22,6 +22,7 @@ from hyenakit.models.model import Model
 
 _FLAGS = {
     r"(^|pass )(heads|tokenizer)=": r"\1--\2",
+    r"rotary_scale=": "--rotary-scale",
     r"first import the module": "pass --import MODULE for the module",
     r"pass (mixers|ffn)=.*": "such a model loads only in Python, given the layer's factory",
 }
@@ -39,12 +40,13 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         "model",
         metavar="MODEL",
         type=local_path,
-        help="a model's folder, such as runs/book/model, or an original H3 model.pt",
+        help="a model's folder, such as runs/book/model, or the .pt file of H3 or Evo 2",
     )
     importing.add_option(parser)
-    add = parser.add_argument_group("what an H3 model.pt does not record").add_argument
-    add("--heads", metavar="N", type=count, help="the number of its attention heads")
-    add("--tokenizer", metavar="JSON", type=local_path, help="its tokenizer.json")
+    add = parser.add_argument_group("what a .pt file does not record").add_argument
+    add("--heads", metavar="N", type=count, help="H3: the number of its attention heads")
+    add("--tokenizer", metavar="JSON", type=local_path, help="H3: its tokenizer.json")
+    add("--rotary-scale", metavar="N", type=count, help="Evo 2, if renamed: its rotary scale")
 
 
 def add_file(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +83,7 @@ def running(arguments: argparse.Namespace) -> Iterator[Model]:
     """A model without gradients: on the GPU under bf16 autocast, or on the CPU in float32."""
     cuda = torch.cuda.is_available()
     device, dtype = ("cuda", None) if cuda else ("cpu", torch.float32)
-    options = {name: getattr(arguments, name) for name in ("heads", "tokenizer")}
+    options = {name: getattr(arguments, name) for name in ("heads", "tokenizer", "rotary_scale")}
     try:
         model = hyenakit.load(arguments.model, device=device, dtype=dtype, **options)
     except (InputError, OSError) as error:  # What `load` takes as keywords, we take as flags.

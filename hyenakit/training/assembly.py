@@ -22,6 +22,7 @@ _ADVICE = {
     r"pass ffn=factory": "pass model.ffn._target_=CLASS",
     r"first import the module": "pass --import MODULE for the module",
     r"pass heads=": "convert it first, with hyenakit.load(FILE, heads=N).save(FOLDER)",
+    r"pass rotary_scale=": "convert it with hyenakit.load(FILE, rotary_scale=N).save(FOLDER)",
 }
 
 

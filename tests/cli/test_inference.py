@@ -86,6 +86,16 @@ def test_an_h3_file_takes_its_heads_and_tokenizer(command, capsys):
     assert "pass --heads" in capsys.readouterr().err
 
 
+def test_score_opens_a_renamed_evo_2_file(command, capsys):
+    Path("mine.pt").symlink_to(shared("golden/evo2-lm/evo2_7b.pt"))
+    expected = load_file(shared("golden/evo2-lm/expected.safetensors"))
+    Path("a.fa").write_bytes(b">a\n" + bytes(expected["input_ids"][0].tolist()))
+    _, (_, tokens, total, *_) = table(command("score", "mine.pt", "a.fa", "--rotary-scale", "128"))
+    assert float(total) / int(tokens) == pytest.approx(expected["score"].item(), rel=CLOSE)
+    assert main(["score", "mine.pt", "a.fa"]) == 2
+    assert "pass --rotary-scale" in capsys.readouterr().err
+
+
 def test_an_empty_record_keeps_its_row(command):
     write_json_lines(Path("a.jsonl"), ["", "x" * 20, "", "x"])
     rows = table(command("score", "model", "a.jsonl"))[1:]

@@ -46,21 +46,32 @@ def load(
     ffn: Ffn | None = None,
     heads: int | None = None,
     tokenizer: Tokenizer | str | PathLike[str] | None = None,
+    rotary_scale: float | None = None,
 ) -> LanguageModel | SequenceClassifier:
     """Load a model in eval mode, by default on the CPU.
 
-    `path` is a folder that `save` wrote, a Hugging Face HyenaDNA or Llama folder, or an original
-    H3 model.pt. Ours default to the dtype they were saved in, and the others to float32.
+    `path` is a folder that `save` wrote, a Hugging Face HyenaDNA or Llama folder, an original H3
+    model.pt, or Evo 2's file. Ours and Evo 2 default to the dtypes that they were saved in, and the
+    others to float32.
 
     A file cannot name code to run. If the model has layers of your own, first import the module
     that registers them. Of those that are not registered, pass the factories again: `mixers` by
     the names they were saved under, and `ffn`. An H3 file records neither the `heads` of its
-    attention nor its `tokenizer`, which may be the path of a tokenizer.json.
+    attention nor its `tokenizer`, which may be the path of a tokenizer.json. An Evo 2 file that has
+    neither its published name nor its config beside it needs its `rotary_scale`.
     """
     path = Path(path).expanduser()
     importers.check_not_original_hyenadna(path)
     model: LanguageModel | SequenceClassifier
-    if path.is_file():
+    with _explained(path):
+        evo2 = importers.find_evo2(path)
+    if evo2 is None and path.exists():
+        _check_unused("any model but Evo 2's original file", rotary_scale=rotary_scale)
+    if evo2 is not None:
+        _check_unused("an Evo 2 file", mixers=mixers, ffn=ffn, heads=heads, tokenizer=tokenizer)
+        with _explained(evo2):
+            model = importers.load_evo2(evo2, rotary_scale, device, dtype)
+    elif path.is_file():
         if path.name in (CONFIG, WEIGHTS, TOKENIZER):
             raise InputError(f"{path} is one file of a model; pass its folder, {path.parent}")
         _check_unused("an H3 file", mixers=mixers, ffn=ffn)
@@ -108,7 +119,7 @@ def _explained(path: Path) -> Iterator[None]:
     """Report what a checkpoint's settings and shapes break as a fault of that checkpoint."""
     try:
         yield
-    except InputError:
+    except (InputError, torch.OutOfMemoryError):
         raise
     except KeyError as error:
         raise InputError(f"cannot load {path}: it lacks the key {error}") from error

@@ -29,6 +29,11 @@ class Weights:
     def ignore(self, *names: str) -> None:
         self._unread -= {self._prefix + name for name in names}
 
+    def release(self) -> None:
+        """Let go of the tensors that have been read."""
+        for name in self._tensors.keys() - self._unread:
+            del self._tensors[name]
+
     def check_all_read(self) -> None:
         if self._unread:
             raise ValueError(f"hyenakit has no counterpart of its tensor {min(self._unread)}")
