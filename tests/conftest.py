@@ -2,6 +2,7 @@ import dataclasses
 import importlib.util
 import os
 import sys
+import threading
 
 import pytest
 import torch
@@ -49,6 +50,12 @@ def own_kinds(tmp_path, monkeypatch):
     for name, module in list(sys.modules.items()):
         if "." not in name and str(vars(module).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
+
+
+@pytest.fixture(autouse=True)
+def _no_notice_of_compiling(monkeypatch):
+    """What a command prints would depend on Triton's cache."""
+    monkeypatch.setattr("hyenakit.ops.runtime.compiler._SECONDS_UNANNOUNCED", threading.TIMEOUT_MAX)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -40,7 +40,8 @@ def captures(task: Task, device: torch.device, backends: dict[str, set[str]]) ->
         raise InputError(f"trainer.cuda_graph {obstacle}")
     # A replay skips all Python, and with it whatever a user's code does on the host.
     built_in = all(names <= set(OPS[op].built_in) for op, names in backends.items())
-    return not obstacle and (task.only_our_code and built_in if wish == "auto" else wish)
+    alone = task.config.trainer.strategy == "single"  # Under DDP, a captured run has aborted.
+    return not obstacle and (task.only_our_code and built_in and alone if wish == "auto" else wish)
 
 
 def _obstacle(task: Task, device: torch.device, backends: dict[str, set[str]]) -> str | None:

@@ -8,6 +8,7 @@ import torch
 
 import hyenakit
 from hyenakit.cli import main
+from hyenakit.ops.runtime.compiler import NOTICE
 from hyenakit.ops.runtime.dispatch import OPS, Backend
 from tests.support import ROOT
 from tests.training.tiny import TEXT, TINY
@@ -33,7 +34,7 @@ def test_the_script_trains_on_the_default_corpus_with_tidy_output():
         capture_output=True,
         text=True,
     )
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr.removeprefix(f"{NOTICE}\n")) == (0, "")
     assert result.stdout.startswith("model ")
     assert "Python's standard library" in result.stdout
     assert hyenakit.load(result.stdout.split()[-1]).backbone.depth == 1

@@ -165,9 +165,10 @@ def test_outputs_and_gradients_follow_the_equation(kind, options):
     got, want = layer(x.to(DEVICE, torch.float32)), EQUATIONS[kind](p, x, **options)
     assert relative_error(got, want) < 1e-5
 
+    got = layer.double()(x.to(DEVICE))  # In float32, a step size's gradient cancels.
     names, parameters = zip(*layer.named_parameters(), strict=True)
     direction = torch.randn_like(want)
     ours = torch.autograd.grad(got, [x, *parameters], direction.to(got))
     exact = torch.autograd.grad(want, [x, *(p[name] for name in names)], direction)
     for name, *pair in zip(["x", *names], ours, exact, strict=True):
-        assert relative_error(*pair) < 5e-5, name
+        assert relative_error(*pair) < 1e-9, name

@@ -96,7 +96,8 @@ def test_fifty_lengths_need_a_handful_of_compiles(op, backend, variants):
         inputs = make(op, backend.dtype, 3, 3, length)
         outputs = run(op, backend, inputs)
         gradients(inputs, outputs, random_cotangents(outputs))
-    assert 1 <= max(map(len, variants.values())) <= 4  # One for each alignment of the rows.
+    # One for each alignment of the rows. A plan also readies the pass that leaves out the state.
+    assert 1 <= max(map(len, variants.values())) <= 4 * len(outputs)
 
 
 @triton_only

@@ -158,7 +158,8 @@ def test_throughput_leaves_out_the_first_steps_and_validation(monkeypatch):
 
     monkeypatch.setattr(Learner, "_loss", spend)
     monkeypatch.setattr(speed, "perf_counter", lambda: clock[0])
-    metrics = run(*ONE_BLOCK, "trainer.max_steps=25", "trainer.val_check_interval=7")
+    steps = "trainer.max_steps=25", "trainer.val_check_interval=7", "trainer.cuda_graph=false"
+    metrics = run(*ONE_BLOCK, *steps)
     assert metrics["tokens_per_second"] == 2 * 16
     assert logged("tokens_per_second") == {20: 2 * 16, 25: 2 * 16}
     assert 0 < logged("peak_memory_gib")[25] <= metrics["peak_memory_gib"]

@@ -12,8 +12,8 @@ from typing import Any
 from hyenakit.ops.runtime import triton_support
 from hyenakit.ops.runtime.launch import on_device
 
+NOTICE = "Compiling GPU kernels. Triton keeps them for later runs."
 _SECONDS_UNANNOUNCED = 1.0  # Kernels in Triton's cache on disk load in less.
-_log = logging.getLogger("hyenakit")
 _one_at_a_time = threading.Lock()  # Two threads would compile the same kernels.
 
 
@@ -63,8 +63,7 @@ def start_triton() -> list[Future[Any]]:
 def _compile(launches: list[Launch], device_index: int | None) -> None:
     import triton
 
-    message = "Compiling GPU kernels. Triton keeps them for later runs."
-    notice = threading.Timer(_SECONDS_UNANNOUNCED, _log.info, [message])
+    notice = threading.Timer(_SECONDS_UNANNOUNCED, _announce)
     notice.start()
     try:
         wait(start_triton())
@@ -78,6 +77,11 @@ def _compile(launches: list[Launch], device_index: int | None) -> None:
         kernel = launch.compiled()
         run = kernel.run  # It loads the function, if nothing has yet.
         launch.function, launch.metadata, launch.run = kernel.function, kernel.packed_metadata, run
+
+
+@cache  # Once in a process.
+def _announce() -> None:
+    logging.getLogger("hyenakit").info(NOTICE)
 
 
 def _load(future: Any) -> Callable[..., None]:
