@@ -2,17 +2,19 @@
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain, islice, takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hyenakit.cli import loading
-from hyenakit.data.terminal import printable, token_bar
+from hyenakit.data.terminal import printable
 from hyenakit.data.tokens import Encoder, Vocabulary
 from hyenakit.errors import InputError
 from hyenakit.inference import Sampler, stream_tokens
+from hyenakit.models.tokenizer import decode_stream
 
 
 def register(commands: Any) -> None:
@@ -53,13 +55,19 @@ def run(arguments: argparse.Namespace) -> None:
         loading.say("warning:", encoder.warning())
         _check(arguments, len(ids), backbone.max_length, backbone.vocab_size)
         prompt = torch.tensor([ids], device=device)
-        with token_bar("generating", count) as advance:
-            for token in map(int, stream_tokens(model, prompt, count, sample=sample)):
-                if token == arguments.stop_token:
-                    break
-                ids.append(token)
-                advance(1)
-    print(printable(tokenizer.decode(ids)))
+        drawn = map(int, stream_tokens(model, prompt, count, sample=sample))
+        tokens = takewhile(lambda token: token != arguments.stop_token, drawn)
+        first = list(islice(tokens, 1))  # A model that fails at once prints nothing.
+        _print_as_it_comes(decode_stream(tokenizer, chain(ids, first, tokens)))
+
+
+def _print_as_it_comes(pieces: Iterable[str]) -> None:
+    held = ""  # A carriage return is spelt out, unless a newline follows.
+    for piece in pieces:
+        text = held + piece
+        held = "\r" * text.endswith("\r")
+        print(printable(text.removesuffix("\r")), end="", flush=True)
+    print(printable(held))
 
 
 def _sampler(

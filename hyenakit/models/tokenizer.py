@@ -1,6 +1,6 @@
 """Text to token ids and back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 
@@ -53,6 +53,25 @@ class JsonTokenizer:
 
 
 Tokenizer = ByteTokenizer | JsonTokenizer
+
+
+def decode_stream(tokenizer: Tokenizer, ids: Iterable[int]) -> Iterator[str]:
+    """The text in pieces, each once the ids of its last character have come.
+
+    The `tokenizers` library has such a stream, but it raises when drawn bytes are not UTF-8.
+    """
+    before: list[int] = []  # A token's spaces may depend on the one before it.
+    pending: list[int] = []
+
+    def piece() -> str:
+        return tokenizer.decode(before + pending)[len(tokenizer.decode(before)) :]
+
+    for token in ids:
+        pending.append(token)
+        if (text := piece()) and not text.endswith("\ufffd"):
+            yield text
+            before, pending = pending, []
+    yield piece()
 
 
 def _as_list(ids: Iterable[int] | Tensor) -> list[int]:

@@ -229,6 +229,19 @@ def test_a_classifier_embeds_like_its_backbone_but_neither_generates_nor_scores(
         assert "classifier is a SequenceClassifier" in capsys.readouterr().err
 
 
+def test_generate_prints_each_token_before_it_draws_the_next(capsys, monkeypatch):
+    printed = []
+
+    def draw(*_, **__):
+        for token in b"a\r\nb\r":
+            yield torch.tensor([[token]])
+            printed.append(capsys.readouterr().out)
+
+    monkeypatch.setattr("hyenakit.cli.generate.stream_tokens", draw)
+    assert main(["generate", "model", "--prompt=A"]) == 0
+    assert [*printed, capsys.readouterr().out] == ["Aa", "", "\n", "b", "", "\\r\n"]
+
+
 def test_generate_draws_no_id_past_the_tokenizer(capsys):
     """Decoding any of the 3,840 padding ids would fail."""
     model = small_model(["se"], vocab_size=4096)

@@ -202,6 +202,8 @@ def test_two_threads(backend, monkeypatch):
 def test_a_long_wait_for_the_compiler_is_announced(backend, monkeypatch, caplog):
     monkeypatch.setattr(compiler, "_SECONDS_UNANNOUNCED", 0)
     monkeypatch.setattr(compiler, "wait", lambda _: time.sleep(0.5))
+    compiler._announce.cache_clear()
     with caplog.at_level(logging.INFO, "hyenakit"):
-        run(OP, backend, make(OP, backend.dtype))
-    assert "Compiling GPU kernels" in caplog.text
+        for length in (16, 32):
+            run(OP, backend, make(OP, backend.dtype, length=length))
+    assert caplog.text.count("Compiling GPU kernels") == 1
