@@ -12,7 +12,7 @@ import hyenakit
 from hyenakit.errors import InputError
 from hyenakit.inference import chunks
 from hyenakit.models.io.importers.evo2_options import warn_of_fp8
-from hyenakit.training import compose, train
+from hyenakit.training import compose, sample, train
 from tests.support import DEVICE, PeakMemory, relative_error, shared
 
 LIMIT = 1e-5
@@ -98,7 +98,8 @@ def test_it_generates_bytes(path, expected):
     assert torch.equal(text[:, 20:], model(text)[:, 19:-1, :256].argmax(-1))
 
 
-def test_it_is_fine_tuned(path, tmp_path):
+def test_it_is_fine_tuned(path, tmp_path, monkeypatch):
+    monkeypatch.setattr(sample, "SAMPLE_TOKENS", 2)
     (tmp_path / "genome.fa").write_text(">a\n" + "GATTACA" * 100)
     paths = [f"init_from={path}", f"data.path={tmp_path}/genome.fa", f"output={tmp_path}/out"]
     train(compose([*paths, "data.length=16", "data.batch_size=2", "trainer.max_steps=3"]))
