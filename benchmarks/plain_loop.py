@@ -1,6 +1,6 @@
 """Wall time with no CUDA graph and no compiler, beside PyTorch's own functions."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -72,7 +72,7 @@ def _swiglu(shape: tuple[int, ...], device: str) -> Pair:
     return {OURS: Peer(partial(ops.swiglu, x, w12, w3), [x, w12, w3]), PLAIN: plain}
 
 
-OPS: dict[str, tuple[Callable[..., Pair], list[tuple[int, ...]] | list[peers.Shape]]] = {
+OPS: dict[str, tuple[Callable[..., Pair], Sequence[tuple[int, ...]]]] = {
     "fft_conv": (partial(_long_conv, peers.fft_problem), CONVOLUTION_SHAPES),
     "modal_conv": (partial(_long_conv, peers.modal_problem), CONVOLUTION_SHAPES),
     "fir_conv": (_fir_conv, CONVOLUTION_SHAPES),

@@ -8,7 +8,7 @@ from torch import Tensor
 from hyenakit.ops.runtime import triton_support
 from hyenakit.ops.runtime.cards import card, ceil_div
 from hyenakit.ops.runtime.launch import launch
-from hyenakit.ops.runtime.operators import operator, pack
+from hyenakit.ops.runtime.operators import operator, pack, unpack
 
 MAX_WIDTH = 32768
 _TILE, _PER_THREAD = 2048, 16  # In numbers.
@@ -72,7 +72,8 @@ def _forward(
     """The norm, each row's scale and, if there is a branch, the stream."""
     from hyenakit.ops.add_norm.kernels import norm_forward
 
-    normed, scales, stream, *_ = *(outputs := _empty_outputs(x, branch, weight, eps, dtype)), None
+    outputs = _empty_outputs(x, branch, weight, eps, dtype)
+    normed, scales, stream = unpack(outputs, [True, True, branch is not None])
     tiles, options = _tiles(x, _recovers(x.dtype, dtype))
     tensors = x, branch, weight, stream, normed, scales
     launch(norm_forward, tiles, x.device, *tensors, eps=eps, **options)
@@ -101,7 +102,7 @@ def _backward(
     from hyenakit.ops.device.gemm.partial_sums import sum_parts
 
     grads = _empty_grads(kept, scales, weight, dtype, branch_dtype)
-    grad_weight, grad_x, grad_branch, *_ = *grads, None
+    grad_weight, grad_x, grad_branch = unpack(grads, [True, True, branch_dtype is not None])
     tiles, options = _tiles(kept, _recovers(dtype, kept.dtype))
     wave = card(kept.device).processors * ceil_div(_WARPS_PER_PROCESSOR, options["num_warps"])
     parts = scales.new_empty(min(tiles, wave), len(weight))

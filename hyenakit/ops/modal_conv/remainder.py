@@ -55,7 +55,7 @@ class _OnKernel(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        args = [x if x is None else x.detach() for x in ctx.saved_tensors]
+        args: list[Any] = [x if x is None else x.detach() for x in ctx.saved_tensors]
         trained = [x.requires_grad_() for x, t in zip(args, ctx.needs_input_grad, strict=True) if t]
         with torch.enable_grad():
             grads = iter(torch.autograd.grad(_in_pytorch(*args), trained, grad))

@@ -93,7 +93,8 @@ def _backward(x: Tensor, weight: Tensor, grads: list[Tensor]) -> tuple[Tensor, T
     from hyenakit.ops.projection.kernels import input_grad
 
     (tokens, width), tiling, grads = x.shape, _HOPPER, [aligned(grad) for grad in grads]
-    grad_x, others = empty_aligned(x, tokens, width), _empty_grads(x, weight, grads)[1:]
+    grad_x = empty_aligned(x, tokens, width)
+    _, grad_weight, grad_bias = _empty_grads(x, weight, grads)
     launch(
         input_grad,
         min(tiling.wave(x.device), tiling.tiles(tokens, width)),
@@ -104,8 +105,8 @@ def _backward(x: Tensor, weight: Tensor, grads: list[Tensor]) -> tuple[Tensor, T
         *(len(grads[0]), tokens, width),
         **tiling.options(),
     )
-    parameter_grads([grad.T for grad in grads], x, *others)
-    return grad_x.contiguous(), *others
+    parameter_grads([grad.T for grad in grads], x, grad_weight, grad_bias)
+    return grad_x.contiguous(), grad_weight, grad_bias
 
 
 @_backward.register_fake

@@ -10,10 +10,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda
 
 from hyenakit.ops.runtime import triton_support
 from hyenakit.ops.runtime.launch import Pointer, is_descriptor, with_base, without_memory
+
+# The functions that Inductor's code calls, which take half the time of `torch.empty`.
+ALLOCATORS = {
+    kind: getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}") for kind in ("cpu", "cuda")
+}
 
 
 class NoPlan(Exception):
@@ -73,9 +77,7 @@ class Scope:
         return f"{self.constant(function, label)}({', '.join(parts)})"
 
     def allocation(self, x: Tensor) -> str:
-        """By the functions that Inductor's code calls, in half the time of `torch.empty`."""
-        allocate = _empty_strided_cuda if x.is_cuda else _empty_strided_cpu
-        return self.call(allocate, "empty", x.shape, x.stride(), x.dtype)
+        return self.call(ALLOCATORS[x.device.type], "empty", x.shape, x.stride(), x.dtype)
 
     def value(self, x: Any) -> str:
         """An argument of one of PyTorch's operators."""

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu
 from torch.autograd.graph import increment_version, saved_tensors_hooks
 
-from hyenakit.ops.runtime.expressions import Layout, NoPlan
+from hyenakit.ops.runtime.expressions import ALLOCATORS, Layout, NoPlan
 from hyenakit.ops.runtime.program import Program, Statement, given, needed
 from hyenakit.ops.runtime.tracing import Trace
 
@@ -116,7 +115,7 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, plan: Plan, *tensors: Tensor) -> tuple[Tensor, ...]:
         results, count = plan.forward(list(tensors)), len(plan.outputs)
         # An empty last output, through which `_FirstDerivative` depends on all the inputs.
-        ctx.plan, link = plan, _empty_strided_cpu((0,), (1,), torch.float32)
+        ctx.plan, link = plan, ALLOCATORS["cpu"]((0,), (1,), torch.float32)
         ctx.save_for_backward(*results[count:], link)
         ctx.set_materialize_grads(False)
         if len(plan.trained) < count:

@@ -68,7 +68,7 @@ def _has_a_function_mode() -> bool:
 
 def signature(values: Any, tensors: list[Tensor]) -> tuple[Hashable, ...]:
     """Describe `values`, but for the tensors among them, which are added to `tensors`."""
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for x in values:
         kind = type(x)
         if kind is nn.Parameter or kind is Tensor:
@@ -129,7 +129,7 @@ def _new_entry(
 ) -> _Entry:
     if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
         raise NoPlan  # The dry run would stay in the graph.
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         raise NoPlan  # torch.func.grad has called an operator, and forbids the dry run's hooks.
     try:
         plan = Plan(function, tensors, spare_outputs)
