@@ -10,6 +10,8 @@ from hyenakit.errors import InputError
 from hyenakit.models.tokenizer import JsonTokenizer
 from tests.data.samples import PACKERS, WORDS, write_json_lines, write_tokenizer
 
+POOLS = []  # pyarrow crashes if a buffer outlives its pool.
+
 
 @pytest.fixture(autouse=True)
 def entries(tmp_path, monkeypatch):
@@ -85,21 +87,22 @@ def test_a_cache_that_cannot_be_written_is_named(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl.zst", "a.parquet", "a.arrow"])
 def test_a_corpus_is_never_whole_in_memory(tmp_path, name):
-    """32 MiB that do not compress, and in Parquet a single row group."""
+    """32 MiB of random digits, and in Parquet a single row group."""
     path, pa = tmp_path / name, pytest.importorskip("pyarrow")
-    texts = [random.Random(row).randbytes(2**12).hex() for row in range(2**12)]
+    texts = [random.Random(row).randbytes(2**13).hex() for row in range(2**11)]
     if name == "a.txt":
         path.write_text("".join(texts))
     elif name == "a.jsonl.zst":
         path.write_bytes(PACKERS[".zst"](write_json_lines(path, texts).read_bytes()))
     elif name == "a.parquet":
         parquet = pytest.importorskip("pyarrow.parquet")
-        parquet.write_table(pa.table({"text": texts}), path, write_batch_size=64)
+        parquet.write_table(pa.table({"text": texts}), path, write_batch_size=8)
     else:
         with pa.ipc.new_stream(path, pa.schema({"text": pa.string()})) as file:
-            file.write_table(pa.table({"text": texts}), 64)
+            file.write_table(pa.table({"text": texts}), 8)
     usual = pa.default_memory_pool()
-    pa.set_memory_pool(pool := pa.proxy_memory_pool(usual))
+    POOLS.append(pool := pa.proxy_memory_pool(usual))
+    pa.set_memory_pool(pool)
     tracemalloc.start()
     try:
         read = read_corpus(path)

@@ -138,6 +138,7 @@ def tarred():
         ("a.fa", zipped("a.fa"), "a zip archive"),
         ("a.tar.gz", tarred(), "a tar archive"),
         ("a.bam", bgzip(b"BAM\1\0"), "a BAM or CRAM file"),
+        ("game.gb", b"\xc3\x50\1\0", "a binary file"),
         ("train.bin", "abcd", "a .bin file"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",

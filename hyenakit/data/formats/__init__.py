@@ -50,11 +50,11 @@ def _with_columns(
 # By their names in `data.format`.
 READ = {
     "parquet": _with_columns(
-        "Parquet", ".parquet .pq", magic(rb"PAR1\x15"), columns.parquet_rows, "row"
+        "Parquet", ".parquet", magic(rb"PAR1\x15"), columns.parquet_rows, "row"
     ),
     "arrow": _with_columns(
         "Arrow",
-        ".arrow .arrows .feather",
+        ".arrow .feather",
         magic(rb"ARROW1\0\0|\xff{4}...\0\x10\0\0\0"),
         columns.arrow_rows,
         "row",
@@ -162,4 +162,5 @@ def identify(source: Source) -> Format:
         if format.signature and format.signature(head):
             return format
     named = next((format for format in RECOGNISED if format.is_named_by(source)), TEXT)
-    return BINARY if named in (TEXT, TABLE) and signatures.is_binary(head) else named
+    has_lines = named.read and named not in (READ["parquet"], READ["arrow"], READ["npy"])
+    return BINARY if has_lines and signatures.is_binary(head) else named
