@@ -105,7 +105,8 @@ def read_table(path: Path, columns: Columns, format: str = AUTO) -> Table:
         if columns.header and not as_released and _is_a_header(table.rows):
             header = (
                 f"{first.sequence!r:.40} and {first.label!r:.40} look like a header; leave out "
-                "data.header, and give them as data.sequence_column and data.label_column"
+                "data.header, and give them as data.sequence_column and data.label_column. "
+                "If they are a row, move it further down"
             )
             table.refuse(lambda row: header if row is first else None)
     return table

@@ -65,7 +65,7 @@ def table_rows(
             bad.add(
                 row.line,
                 f"its quote closes on line {row.last_line}, but both lines look like rows; "
-                'quote each cell that holds a quote, as in "size 5"""',
+                'quote each cell that holds a quote, as in "size 5""", or use JSON Lines',
             )
         else:
             yield Row(row.line, {column: row.cells[place] for column, place in places.items()})
