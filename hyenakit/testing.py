@@ -20,6 +20,7 @@ __all__ = ["check_mixer"]
 _BATCH, _SHORTEST = 3, 12
 
 
+@torch.enable_grad()
 def check_mixer(
     factory: Factory,
     *,

@@ -96,3 +96,8 @@ class Normalised(own.Decay):
 def test_a_fault_is_named(factory, message):
     with pytest.raises(AssertionError, match=message):
         check(factory)
+
+
+def test_a_caller_who_has_turned_gradients_off_gets_the_same_verdict():
+    with torch.no_grad():
+        assert check(layers.HyenaSE) == ALL.split()
