@@ -35,6 +35,13 @@ class OpCaller(nn.Module):
         """Initialise every parameter and buffer afresh, as is needed after `to_empty`."""
         reset_submodules(self)
 
+    def _refuse_tracing(self) -> None:
+        if torch.jit.is_tracing():
+            raise RuntimeError(
+                f"torch.jit.trace would fix the length of {type(self).__name__}'s input, and be "
+                "wrong at any other; use torch.export or torch.compile"
+            )
+
 
 def set_backend(module: nn.Module, backend: BackendChoice) -> None:
     """Choose the backends of every hyenakit layer in `module`.

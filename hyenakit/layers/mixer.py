@@ -120,11 +120,7 @@ class Mixer(Layer, Streaming):
         return {}
 
     def _check_sequence(self, x: Tensor) -> None:
-        if torch.jit.is_tracing():
-            raise RuntimeError(
-                f"torch.jit.trace would fix the length of {type(self).__name__}'s input, and be "
-                "wrong at any other; use torch.export or torch.compile"
-            )
+        self._refuse_tracing()
         check_tensor("x", x, batch=None, length=None, d_model=self.d_model)
 
     def _check_streams(self) -> None:

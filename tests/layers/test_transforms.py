@@ -69,6 +69,13 @@ def test_tracing_is_refused(name):
         torch.jit.trace(build(name), inputs(1, 24))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_tracing_a_filter_alone_is_refused():
+    for filter in (layers.filters.ImplicitFilter(4, 64), own.Decay(4)):
+        with pytest.raises(RuntimeError, match=r"torch\.jit\.trace would fix the length"):
+            torch.jit.trace(filter, torch.randn(1, 4, 24))
+
+
 def test_exporting_which_the_refusal_advises_works():
     layer, x = build("hyena"), inputs(1, 24)
     assert relative_error(torch.export.export(layer, (inputs(1, 24),)).module()(x), layer(x)) < 1e-5

@@ -64,6 +64,7 @@ class Filter(OpCaller):
 
         `context` is what a mixer's `mix` was given. A filter of several stages takes a gate each.
         """
+        self._refuse_tracing()
         (segments, step, length), gates = context, (pre_gate, *later_gates)
         if len(gates) != self.stages:
             raise ValueError(f"a filter of {self.stages} stages takes as many gates before them")
