@@ -177,3 +177,20 @@ def test_a_config_that_would_take_for_ever_is_refused(tmp_path, change, message)
     edit(**change)(tmp_path)
     with pytest.raises(InputError, match=message):
         hyenakit.load(tmp_path)
+
+
+def test_a_setting_that_was_assigned_later_is_not_lost_in_silence(tmp_path):
+    @register_layer
+    class Scaled(nn.Module):
+        def __init__(self, d_model, gain=1.0):
+            super().__init__()
+            self.gain = 2 * gain
+
+        def forward(self, x):
+            return self.gain * x
+
+    model = saved(tmp_path, partial(Scaled, gain=3.0))
+    assert_loads_as(model, tmp_path)
+    model.backbone.blocks[1].mixer.gain = 0.5
+    with pytest.warns(UserWarning, match=r"gain is 0\.5, but load will build it with 6\.0"):
+        model.save(tmp_path)

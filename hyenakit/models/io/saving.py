@@ -60,6 +60,7 @@ def _config(model: "Model") -> dict[str, Any]:
         blanks = {name: _blank(mixer) for name, mixer in mixers.items()}
         rebuilt = model._built(**keywords, mixers=blanks, ffn=[_blank(b.ffn) for b in blocks])
     _check_loadable(model, rebuilt)
+    _warn_of_changed_settings(model, rebuilt)
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -128,6 +129,21 @@ def _check_loadable(model: nn.Module, rebuilt: nn.Module) -> None:
             f"cannot save a model that load could not rebuild: {name} does not fit its settings. "
             "Merge any adapters and undo other surgery first, or save the state_dict yourself"
         )
+
+
+def _warn_of_changed_settings(model: nn.Module, rebuilt: nn.Module) -> None:
+    """A user's layer is saved with the keywords that built it, whatever was assigned since."""
+    fresh = dict(rebuilt.named_modules(remove_duplicate=False))
+    for path, layer in model.named_modules():
+        blank = fresh.get(path.replace("._orig_mod", ""))  # torch.compile's wrapper.
+        for name in registry.settings(layer):
+            now, loaded = getattr(layer, name, None), getattr(blank, name, None)
+            if all(isinstance(x, int | float | str) for x in (now, loaded)) and now != loaded:
+                warnings.warn(
+                    f"{type(layer).__name__}'s {name} is {now!r}, but load will build it with "
+                    f"{loaded!r}; keep a value that changes in a buffer",
+                    stacklevel=2,
+                )
 
 
 def read_json(path: Path) -> dict[str, Any]:
