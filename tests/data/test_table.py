@@ -34,6 +34,7 @@ def read(tmp_path):
         'sequence, label\n"ACGT", "yes"\n"GG",no\n',
         *(CLEAN.replace(",", "\t").encode(encoding) for encoding in ["utf-16", "utf-32"]),
         "note,sequence,label\nété,ACGT,yes\n,GG,no\n".encode("cp1252"),
+        "| sequence | label |\n|:---|--:|\n| ACGT | yes |\n| GG | no |\n",
         "sep=;\n" + CLEAN.replace(",", ";"),
         ",sequence,label\n0,ACGT,yes\n1,GG,no\n",
         *(R_TABLE.replace(" ", separator) for separator in " \t,"),

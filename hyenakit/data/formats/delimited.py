@@ -52,6 +52,8 @@ def table_rows(
     above = (row.line for row in rows if row.line < top.line)
     source.left_out.extend(f"line {line} of {source.path}, above its header" for line in above)
     rows = [row for row in rows if row.line > top.line]
+    if separator == "|" and rows and not as_released and _is_a_rule(rows[0].cells):
+        del rows[0]
     required = [places[column] for column, setting in wanted.items() if setting]
     if top.line and _has_row_names(rows, lines, separator, len(names), required[0]):
         source.left_out.append(f"the first cell of each row of {source.path}, as R's row names")
@@ -94,6 +96,11 @@ def _unquoted(cell: str) -> str:
         return "".join(next(csv.reader(io.StringIO(cell.strip()), "excel-tab", strict=True), ""))
     except csv.Error:
         return cell
+
+
+def _is_a_rule(cells: list[str]) -> bool:
+    """Markdown draws one below the header."""
+    return not any(cell.strip(":-") for cell in cells)
 
 
 def _has_even_tabs(lines: list[str]) -> bool:
