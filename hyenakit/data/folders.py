@@ -27,6 +27,8 @@ METADATA = re.compile(
 )
 REPORTS = ("assembly_data_report.jsonl", "data_report.jsonl", "sequence_report.jsonl")  # NCBI's.
 SAVED_DATASET, SAVED_SPLITS = "state.json", "dataset_dict.json"
+SHARD = re.compile(r"([a-z_]+)-\d{5}-of-\d{5}\b")  # As on the Hugging Face Hub, by its split.
+NOT_TRAIN = "not in the train split"
 
 
 def walk(
@@ -67,12 +69,23 @@ def _format_of(source: Source, name: str) -> Format:
     """The format of a file that the user has named, given `data.format`."""
     if name == AS_RELEASED:
         return identify_as_released(source)
-    return identify(source) if name == AUTO else READ[name]
+    return _identified(source) if name == AUTO else READ[name]
+
+
+def _identified(source: Source) -> Format:
+    """A spreadsheet saves its tab-separated tables as .txt. A column that the user names tells."""
+    format = identify(source)
+    return TABLE if format is TEXT and source.column != "text" and _has_column(source) else format
+
+
+def _has_column(source: Source) -> bool:
+    cell = rf'(?i)(^|[,;|\t{{])\s*"?{re.escape(source.column)}"?\s*($|[,;|\t:])'
+    return bool(re.search(cell, "".join(Head(source.head).lines[:1])))
 
 
 def _choose(files: list[Path], name: str, column: str, notes: list[str]) -> dict[Path, Format]:
     everything = name in ("text", AS_RELEASED)
-    left_out = {} if everything else _beside_saved_datasets(files)
+    left_out = {} if everything else _held_out_shards(files) | _beside_saved_datasets(files)
     left_out |= {file: "not a file" for file in files if not file.is_file()}
     found = {}
     for file in (file for file in files if file not in left_out):
@@ -95,16 +108,23 @@ def _choose(files: list[Path], name: str, column: str, notes: list[str]) -> dict
 
 def _in_a_folder(source: Source, name: str) -> Format:
     """A stated format is that of the files which have its suffix, or could be anything."""
-    format, stated = identify(source), READ.get(name)
+    format, stated = _identified(source), READ.get(name)
     if stated and stated.is_named_by(source):
         return stated
     if stated and format in (TEXT, TABLE) and name not in ID_DTYPES:
         return TEXT if METADATA.fullmatch(str(unpacked_name(source.path))) else stated
     if not stated and format in (TABLE, JSON_LINES) and not JSON_LINES.is_named_by(source):
         # A log or a table among texts is one more text, unless it has the column.
-        cell = rf'(?i)(^|[,;|\t{{])\s*"?{re.escape(source.column)}"?\s*($|[,;|\t:])'
-        return format if re.search(cell, "".join(Head(source.head).lines[:1])) else TEXT
+        return format if _has_column(source) else TEXT
     return format
+
+
+def _held_out_shards(files: list[Path]) -> dict[Path, str]:
+    splits = {file: shard[1] for file in files if (shard := SHARD.match(file.name))}
+    if not any(split.startswith("train") for split in splits.values()):
+        return {}
+    held_out = ("test", "val", "dev")
+    return {file: NOT_TRAIN for file, split in splits.items() if split.startswith(held_out)}
 
 
 def _beside_saved_datasets(files: list[Path]) -> dict[Path, str]:
@@ -117,7 +137,7 @@ def _beside_saved_datasets(files: list[Path]) -> dict[Path, str]:
             if index.name == SAVED_DATASET:
                 kept, why = [shard["filename"] for shard in listed["_data_files"]], "metadata"
             else:
-                kept, why = listed["splits"], "not in the train split"
+                kept, why = listed["splits"], NOT_TRAIN
                 kept = ["train"] if len(kept) > 1 else kept
         except (ValueError, LookupError, TypeError):  # Some other program's file of that name.
             continue

@@ -91,6 +91,16 @@ def test_of_several_saved_splits_only_train_is_read_unless_another_is_named(tmp_
     assert any(note.endswith("not in the train split") for note in read.left_out)
 
 
+def test_shards_of_held_out_splits_are_left_out_beside_those_of_train(tmp_path):
+    shards = {f"{s}-00000-of-00001.jsonl": f'{{"text": "{s}"}}' for s in ("test", "validation")}
+    write(tmp_path, shards)
+    assert as_bytes(read_corpus(tmp_path)) == b"testvalidation"
+    write(tmp_path, {"train-00000-of-00001-a1b2.jsonl": '{"text": "train"}'})
+    read = read_corpus(tmp_path)
+    assert as_bytes(read) == b"train"
+    assert read.left_out[0].endswith("validation-00000-of-00001.jsonl: not in the train split")
+
+
 def test_links_are_followed_but_not_in_circles(tmp_path):
     write(tmp_path, {"corpus/a": b"1", "elsewhere/b": b"2"})
     (tmp_path / "corpus/linked").symlink_to(tmp_path / "elsewhere")

@@ -80,6 +80,7 @@ def test_columns_that_are_cut_anywhere_are_refused(tmp_path, format):
         "> Stop\nOK\n",
         "> One\n> Two\n---\n",
         ">quoted\nThanks\n",
+        ">are you\n>coming too\nyes\n",
         "A title\n\n> A quotation\n\nTHE END\n",
         ">>> 1 + 1\n2\n>>> print('ACGT')\nACGT\n",
         "@dataclass\nclass Point:\n    x: int\n",
@@ -166,6 +167,19 @@ def test_any_column_may_hold_the_text(tmp_path, format):
     assert read(path, content, text_column="body") == [("a", "é".encode()), ("b", b"two")]
     with pytest.raises(InputError, match=r"\['name', 'body'\].* data\.text_column or --text-col"):
         read(path, content)
+
+
+def test_a_named_column_makes_a_table_of_a_txt_file(tmp_path):
+    content = "id\tBody\r\na\tone\r\nb\ttwo\r\n".encode("utf-16")
+    assert read(tmp_path / "a.txt", content, text_column="body") == [("a", b"one"), ("b", b"two")]
+    assert len(read_corpus(tmp_path, options=Options(text_column="body")).records) == 2
+    assert read(tmp_path / "a.txt", content) == [(str(tmp_path / "a.txt"), content)]
+
+
+def test_gaps_and_empty_reads_do_not_hide_a_format(tmp_path):
+    gaps = "-" * 60
+    assert read(tmp_path / "a.aln", f">a\n{gaps}\nMKVLA\n") == [("a", f"{gaps}MKVLA".encode())]
+    assert read(tmp_path / "a.txt", "@a\n\n+\n\n@b\nAC\n+\nII\n") == [("a", b""), ("b", b"AC")]
 
 
 def test_a_column_may_hold_token_ids_but_no_gaps(tmp_path):

@@ -63,7 +63,8 @@ READ = {
     "fastq": Format(
         "FASTQ",
         ".fastq .fq",
-        opens_with(r"@(.*)\n(?:[A-Za-z.]+\n)+\+\1?\n[!-~]+\n"),
+        # Trimming may have left nothing of the first reads.
+        opens_with(r"(?:@.*\n\+.*\n)*@(.*)\n(?:[A-Za-z.]+\n)+\+\1?\n[!-~]+\n"),
         sequences.read_fastq,
     ),
     "fasta": Format(

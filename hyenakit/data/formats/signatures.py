@@ -89,10 +89,13 @@ def is_fasta(head: Head) -> bool:
     first = next((i for i, line in enumerate(lines[: TITLE_LINES + 1]) if line[0] == ">"), None)
     if first is None or lines[first].startswith(">>"):  # Python's prompt, or a quoted quotation.
         return False
-    body = [line for line in lines[first:] if line[0] != ">"]
+    # A line of an alignment may be all gaps, and a rule in prose all dashes: neither tells.
+    body = [line for line in lines[first:] if line[0] != ">" and line.strip("-.")]
     residues = [line for line in body if is_residues(line) and any(map(str.isalpha, line))]
-    if lines[first][1:2].isspace() and not any(map(_is_more_than_a_reply, residues)):
-        return False  # Markdown quotes with "> ".
+    # Markdown quotes with "> ", and a quotation may run over several lines.
+    quoted = lines[first][1:2].isspace() or "".join(lines[first + 1 : first + 2]).startswith(">")
+    if quoted and not any(map(_is_more_than_a_reply, residues)):
+        return False
     if first:
         return len(residues) == len(body) > 0
     return sum(map(len, residues)) > 0.75 * sum(map(len, body))
