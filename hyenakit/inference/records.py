@@ -71,7 +71,7 @@ def score_records(
     model._check_causal("score")
 
     def sums(batch: list[Span], x: Tensor) -> list[float]:
-        targets = _padded([span.ids(shift=1) for span in batch], x.device)
+        targets = padded([span.ids(shift=1) for span in batch], x.device)
         scores = chunks.log_probabilities(
             model.head, model.backbone.vocab_size, x[:, : targets.shape[1]], targets.clamp(min=0)
         )
@@ -230,14 +230,14 @@ def _batches(lengths: list[int]) -> list[list[int]]:
 
 
 def _together(backbone: "Backbone", batch: list[Span], layer: int | None) -> Tensor:
-    ids = _padded([span.ids() for span in batch], chunks.device_of(backbone))
+    ids = padded([span.ids() for span in batch], chunks.device_of(backbone))
     even = all(span.length == batch[0].length for span in batch)
     # Padding at the end reaches no causal mixer.
     mask = None if even or backbone.causal else ids >= 0
     return chunks.whole(backbone, ids.clamp(min=0), mask, layer)
 
 
-def _padded(rows: list[np.ndarray], device: torch.device) -> Tensor:
+def padded(rows: list[np.ndarray], device: torch.device) -> Tensor:
     """The rows, with -1 after the end of each."""
     tensors = [chunks.as_tensor(row) for row in rows]
     return pad_sequence(tensors, batch_first=True, padding_value=-1).to(device)

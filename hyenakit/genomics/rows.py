@@ -1,0 +1,94 @@
+"""The lines of a VCF or BED file as cells, also when it was typed or saved from a spreadsheet."""
+
+import csv
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from hyenakit.data.files import opened
+from hyenakit.data.formats import BINARY, NOT_TEXT, READ, identify
+from hyenakit.data.formats.signatures import TITLE_LINES
+from hyenakit.data.lines import NOT_UTF8, UNDECODED, BadLines, parse_lines
+from hyenakit.errors import InputError
+
+log = logging.getLogger(__name__)
+
+Parsed = TypeVar("Parsed")
+
+CELLS_READ = 6  # A VCF has one more for each sample.
+COMMENT = re.compile(r'"?(#|(track|browser)\s+(\w+=|position|hide|pack|dense|full|squish))')
+HEADER = re.compile(r"#? ?(chr|chrom|chromosome|contig|seqnames?)", re.IGNORECASE)
+NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
+# What ends the first cell separates them all. Tabs come first, since a name may hold any other.
+SEPARATOR = re.compile(r"[^\t]*(\t)|[^\s,;|]*([,;|])")
+OTHER_FORMATS = (BINARY, *NOT_TEXT, *(READ[name] for name in ("fasta", "fastq", "genbank")))
+
+
+def read_rows(
+    path: Path, kind: str, columns: dict[str, str], parse: Callable[[list[str]], Parsed]
+) -> Iterator[Parsed]:
+    """`parse(cells)` for each row. After the last, an error lists the lines that it refused.
+
+    `columns` are the first ones, each with a pattern of what a header may call it.
+    """
+    bad, started, titles = BadLines(path), False, list[int]()
+    layout = f"A {kind} row starts with {', '.join(columns)}"
+
+    def row(number: int, line: str) -> Parsed | None:
+        nonlocal started
+        if COMMENT.match(line) and not HEADER.match(line):
+            return None
+        if not any(cells := _cells(line)):
+            return None
+        if len(cells) < 2 or not NUMBER.fullmatch(cells[1]):
+            if HEADER.fullmatch(cells[0]) and len(cells) >= len(columns):
+                for cell, (column, pattern) in zip(cells[1:], [*columns.items()][1:], strict=False):
+                    if not re.fullmatch(pattern, cell, re.IGNORECASE):
+                        raise ValueError(f"the header has {cell!r:.40} in place of {column}")
+                return None
+            is_title = not (started or COMMENT.match(line) or line.count("\t") > 1)
+            if is_title and len(titles) < TITLE_LINES:
+                titles.append(number)
+                return None
+        if COMMENT.match(line):
+            return None
+        started = True
+        if len(cells) < len(columns) or not all(cells[:2]):
+            raise ValueError(f"too few columns in {line!r:.60}")
+        if UNDECODED.search("".join(cells[: len(columns)])):
+            raise ValueError(NOT_UTF8)
+        return parse(cells)
+
+    with opened(path) as source:
+        if source.head.startswith(b"BCF\2"):
+            raise InputError(f"{path} is BCF; convert it to VCF with bcftools view")
+        if (format := identify(source)) in OTHER_FORMATS:
+            raise InputError(f"{path} is {format.title}, not a {kind} file in text")
+        yield from (parsed for parsed in parse_lines(source, row, bad) if parsed is not None)
+    for number in titles:
+        if started:
+            log.warning("Left out line %d of the %s file, as a title.", number, kind)
+        else:
+            bad.add(number, "not a row")
+    bad.check(layout)
+
+
+def position(cell: str, column: str) -> int:
+    """pandas writes 12.0 in a column that has a gap. 1.2E+08 has lost its last digits."""
+    if not (digits := re.fullmatch(r"([0-9]{1,18})(\.0)?", cell)):
+        raise ValueError(f"{column} must be a whole number in plain digits, got {cell!r:.40}")
+    return int(digits[1])
+
+
+def _cells(line: str) -> list[str]:
+    if not (found := SEPARATOR.match(line)):
+        return line.split()[:CELLS_READ]
+    separator = found[1] or found[2]
+    cells = line.split(separator)
+    if '"' in line:  # Otherwise csv's limit on a cell would refuse the REF of a large deletion.
+        with suppress(csv.Error):
+            [cells] = csv.reader([line], delimiter=separator, skipinitialspace=True)
+    return [cell.strip() for cell in cells[:CELLS_READ]]

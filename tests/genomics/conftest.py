@@ -1,0 +1,3 @@
+from tests.training.conftest import workspace
+
+__all__ = ["workspace"]
