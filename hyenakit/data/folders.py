@@ -26,6 +26,7 @@ METADATA = re.compile(
     r"|.*(assembly_(report|stats|status)|annotation_hashes|fcs_report)\.txt"  # NCBI's.
 )
 REPORTS = ("assembly_data_report.jsonl", "data_report.jsonl", "sequence_report.jsonl")  # NCBI's.
+BESIDE_PARQUET = ("_metadata", "_common_metadata", "_SUCCESS")  # From Spark and Dask.
 SAVED_DATASET, SAVED_SPLITS = "state.json", "dataset_dict.json"
 SHARD = re.compile(r"([a-z_]+)-\d{5}-of-\d{5}\b")  # As on the Hugging Face Hub, by its split.
 NOT_TRAIN = "not in the train split"
@@ -94,7 +95,8 @@ def _choose(files: list[Path], name: str, column: str, notes: list[str]) -> dict
     metadata = {
         file
         for file, format in found.items()
-        if file.name in REPORTS or (format is TEXT and METADATA.fullmatch(str(unpacked_name(file))))
+        if file.name in REPORTS + BESIDE_PARQUET
+        or (format is TEXT and METADATA.fullmatch(str(unpacked_name(file))))
     }
     has_records = any(f.read and f is not TEXT for file, f in found.items() if file not in metadata)
     for file, format in found.items():

@@ -101,6 +101,15 @@ def test_shards_of_held_out_splits_are_left_out_beside_those_of_train(tmp_path):
     assert read.left_out[0].endswith("validation-00000-of-00001.jsonl: not in the train split")
 
 
+def test_a_folder_of_parquet_with_its_metadata_gives_its_rows(tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    table, groups = pyarrow.table({"text": ["one", "two"]}), []
+    parquet.write_to_dataset(table, tmp_path, metadata_collector=groups)
+    parquet.write_metadata(table.schema, tmp_path / "_metadata", metadata_collector=groups)
+    write(tmp_path, {"_SUCCESS": ""})
+    assert contents(read_corpus(tmp_path)) == [("row 0", b"one"), ("row 1", b"two")]
+
+
 def test_links_are_followed_but_not_in_circles(tmp_path):
     write(tmp_path, {"corpus/a": b"1", "elsewhere/b": b"2"})
     (tmp_path / "corpus/linked").symlink_to(tmp_path / "elsewhere")
