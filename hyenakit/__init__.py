@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from hyenakit import errors  # noqa: F401
 
 if TYPE_CHECKING:
-    from hyenakit import inference, layers, models, ops, testing
+    from hyenakit import genomics, inference, layers, models, ops, testing
     from hyenakit.layers import param_groups, set_backend
     from hyenakit.layers.registry import register_layer
     from hyenakit.layers.state import State
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "State",
+    "genomics",
     "inference",
     "layers",
     "load",

@@ -98,7 +98,10 @@ def running(arguments: argparse.Namespace) -> Iterator[Model]:
 
 
 @contextmanager
-def running_language_model(arguments: argparse.Namespace) -> Iterator[LanguageModel]:
+def running_language_model(
+    arguments: argparse.Namespace, causal: bool = True
+) -> Iterator[LanguageModel]:
+    """With `causal=False`, a bidirectional one will do too."""
     path = arguments.model
     with running(arguments) as model:
         if not isinstance(model, LanguageModel):
@@ -106,7 +109,7 @@ def running_language_model(arguments: argparse.Namespace) -> Iterator[LanguageMo
                 f"{path} is a SequenceClassifier, which predicts labels and not tokens; "
                 "of the commands, only embed takes it"
             )
-        if not model.backbone.causal:
+        if causal and not model.backbone.causal:
             raise InputError(f"{path} is bidirectional: it sees the tokens that it should predict")
         yield model
 

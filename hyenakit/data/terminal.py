@@ -20,14 +20,16 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def token_bar(action: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+def token_bar(
+    action: str, total: int | None = None, unit: str = "tokens"
+) -> Iterator[Callable[[int], None]]:
     """A function that advances a bar on stderr, drawn only while a terminal is watching."""
     console = Console(stderr=True)
     with progress.Progress(
         progress.TextColumn(action),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
-        progress.TextColumn("tokens"),
+        progress.TextColumn(unit),
         progress.TimeRemainingColumn(),
         console=console,
         transient=True,
