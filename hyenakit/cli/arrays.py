@@ -1,4 +1,4 @@
-"""Embeddings to a .npy or .npz file, a few rows at a time."""
+"""New files of results. Embeddings go to .npy or .npz, a few rows at a time."""
 
 import os
 import zipfile
@@ -21,8 +21,25 @@ OTHER_SUFFIXES = ".csv .tsv .txt .json .jsonl .parquet .pt .pth .pkl .safetensor
 def check_output(path: Path) -> None:
     if path.suffix.lower() in OTHER_SUFFIXES.split():
         raise InputError(f"cannot write {path.suffix} files, such as {path}; name it .npy or .npz")
+    check_new(path)
+
+
+def check_new(path: Path) -> None:
     if os.path.lexists(path):
         raise InputError(f"cannot write to {path}: File exists")
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """A place to write what becomes `path` once it is whole."""
+    try:
+        with replacing(path) as partial:
+            yield partial
+            check_new(path)  # Another command may have written it meanwhile.
+    except BrokenPipeError:  # Of stdout.
+        raise
+    except OSError as error:
+        raise InputError(f"cannot write to {path}: {error.strerror}") from error
 
 
 @contextmanager
@@ -31,14 +48,12 @@ def array_writer(
 ) -> Iterator[Callable[[Tensor], object]]:
     """A function that appends float32 rows. The file appears once they are all there."""
     header = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": shape}
-    try:
-        with replacing(path) as partial:
-            with _npz(partial, corpus) if _is_npz(path) else partial.open("wb") as file:
-                np.lib.format.write_array_header_1_0(file, header)
-                yield lambda x: file.write(x.float().numpy().tobytes())
-            check_output(path)  # Another command may have written it meanwhile.
-    except OSError as error:
-        raise InputError(f"cannot write to {path}: {error.strerror}") from error
+    with (
+        new_file(path) as partial,
+        _npz(partial, corpus) if _is_npz(path) else partial.open("wb") as file,
+    ):
+        np.lib.format.write_array_header_1_0(file, header)
+        yield lambda x: file.write(x.float().numpy().tobytes())
 
 
 def _is_npz(path: Path) -> bool:

@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
         layer, depth = arguments.layer, model.backbone.depth
         if layer is not None and not -depth <= layer < depth:
             raise InputError(f"--layer must be from {-depth} to {depth - 1}, got {layer}")
-        corpus = loading.read_for(model, arguments)
+        corpus, _ = loading.read_for(model, arguments)
         lengths, pool = np.diff(corpus.records.offsets), arguments.pool
         if pool != "none" and not lengths.all():
             empty = corpus.name(int(lengths.argmin()))

@@ -16,6 +16,8 @@ from hyenakit.data.files import local_path
 from hyenakit.data.formats import NAMES
 from hyenakit.data.terminal import printable
 from hyenakit.errors import InputError
+from hyenakit.genomics.reference import Reference
+from hyenakit.genomics.regions import Region, corpus_of_regions, read_regions
 from hyenakit.models import LanguageModel
 from hyenakit.models.finite import check_finite
 from hyenakit.models.model import Model
@@ -68,6 +70,12 @@ def add_file(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         default=Options.text_column,
         help="the column or field that holds the text (default: text)",
+    )
+    parser.add_argument(
+        "--regions",
+        metavar="BED",
+        type=local_path,
+        help="take these regions of FILE, a genome, as the records",
     )
     parser.add_argument(
         "--window",
@@ -123,11 +131,16 @@ def not_finite(arguments: argparse.Namespace) -> InputError:
     return InputError(f"{arguments.model} gives results that are not finite; its weights overflow")
 
 
-def read_for(model: Model, arguments: argparse.Namespace) -> Corpus:
-    """The records of the file, once it is sure that the model takes them at this `--window`."""
+def read_for(model: Model, arguments: argparse.Namespace) -> tuple[Corpus, list[Region]]:
+    """The records, which the model takes at this `--window`, and any `--regions` that they are."""
     vocabulary, window = Vocabulary(model.backbone.vocab_size, model.tokenizer), arguments.window
-    options = Options(arguments.format, arguments.text_column)
-    corpus = read_corpus(arguments.file, vocabulary, options)
+    if arguments.regions is None:
+        options = Options(arguments.format, arguments.text_column)
+        corpus, regions = read_corpus(arguments.file, vocabulary, options), list[Region]()
+    else:
+        with Reference(arguments.file, arguments.format) as reference:
+            regions = read_regions(arguments.regions, reference)
+            corpus = corpus_of_regions(reference, regions, vocabulary)
     say("read", corpus.summary())
     say("left out", *corpus.left_out)
     say("warning:", corpus.warning)
@@ -137,4 +150,4 @@ def read_for(model: Model, arguments: argparse.Namespace) -> Corpus:
             f"{corpus.name(int(lengths.argmax()))} has {lengths.max():,} tokens, past the model's "
             f"max_length={limit}; pass --window {limit} to read it in windows"
         )
-    return corpus
+    return corpus, regions

@@ -39,6 +39,8 @@ class Options:
 
 
 DEFAULTS = Options()
+# Gives each record after its file and its format's title, and notes in a list what it leaves out.
+Reader = Callable[[list[str]], Iterable[tuple[Path, str, Record]]]
 
 
 @dataclass(frozen=True)
@@ -74,53 +76,68 @@ def read_corpus(
     files = files_of(path)
     with reading(path):
         entry = cache.entry_for(path, files, *settings) if keep else None
-    return _corpus(str(path), path, files, vocabulary, options, entry)
+    read = partial(_read, path, files, options)
+    return _corpus(str(path), path, read, vocabulary, options.end_token, entry)
+
+
+def corpus_of(path: Path, title: str, records: Iterable[Record], vocabulary: Vocabulary) -> Corpus:
+    """Tokenise records that were cut from the file at `path`. `title` stands for their format."""
+    found = ((path, title, record) for record in records)
+    return _corpus(str(path), path, lambda _: found, vocabulary, None, None)
 
 
 def standard_library(vocabulary: Vocabulary = BYTES, end_token: int | None = None) -> Corpus:
     """The source of the running Python's standard library: a corpus that every machine has."""
     root, options = Path(sysconfig.get_path("stdlib")), Options("text", end_token=end_token)
     files = [file for file in walk(root, exclude=NOT_LIBRARY_SOURCE) if file.suffix == ".py"]
-    return _corpus("Python's standard library", root, files, vocabulary, options, None)
+    read = partial(_read, root, files, options)
+    return _corpus("Python's standard library", root, read, vocabulary, end_token, None)
 
 
 def _corpus(
     source: str,
     root: Path,
-    files: list[Path],
+    read: Reader,
     vocabulary: Vocabulary,
-    options: Options,
+    end_token: int | None,
     entry: Path | None,
 ) -> Corpus:
-    with cache.filled(entry, partial(_tokenise, root, files, vocabulary, options)) as folder:
+    with cache.filled(entry, partial(_tokenise, root, read, vocabulary, end_token)) as folder:
         notes = json.loads((folder / "notes.json").read_text())
         records = Ragged(folder / "tokens", vocabulary.dtype)
         return Corpus(source, records, Ragged(folder / "names", np.uint8), **notes)
 
 
 def _tokenise(
-    root: Path, files: list[Path], vocabulary: Vocabulary, options: Options, folder: Path
+    root: Path, read: Reader, vocabulary: Vocabulary, end_token: int | None, folder: Path
 ) -> None:
-    encoder, formats, documents = Encoder(vocabulary), Counter[str](), options.end_token is not None
+    encoder, formats, documents = Encoder(vocabulary), Counter[str](), end_token is not None
     left_out: list[str] = []
     with (
         ragged_writer(folder / "tokens") as tokens,
         ragged_writer(folder / "names") as names,
         token_bar("reading") as advance,
     ):
-        for source, format in sources(root, files, options.format, options.text_column, left_out):
-            for record in _records(source, format, options.format):
-                pieces = _watched(encoder.encode(record, source.path), advance)
-                for name in _write(record, pieces, tokens, options.end_token):
-                    names.extend(np.frombuffer(json.dumps(name).encode(), np.uint8))
-                    names.end_row()
-                    formats[format.title] += 1
-                documents |= record.is_document
+        for path, title, record in read(left_out):
+            pieces = _watched(encoder.encode(record, path), advance)
+            for name in _write(record, pieces, tokens, end_token):
+                names.extend(np.frombuffer(json.dumps(name).encode(), np.uint8))
+                names.end_row()
+                formats[title] += 1
+            documents |= record.is_document
     if not tokens.total:
         raise InputError(_why_empty(root, left_out))
     notes: dict[str, Any] = {"has_documents": documents and tokens.rows > 1, "formats": formats}
     notes |= {"left_out": left_out, "warning": encoder.warning()}
     (folder / "notes.json").write_text(json.dumps(notes))
+
+
+def _read(
+    root: Path, files: list[Path], options: Options, left_out: list[str]
+) -> Iterator[tuple[Path, str, Record]]:
+    for source, format in sources(root, files, options.format, options.text_column, left_out):
+        for record in _records(source, format, options.format):
+            yield source.path, format.title, record
 
 
 def _records(source: Source, format: Format, stated: str) -> Iterator[Record]:

@@ -1,11 +1,15 @@
 """The two strands of DNA."""
 
 import re
+from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 
+import numpy as np
 from Bio.Data.IUPACData import ambiguous_dna_complement
 
 from hyenakit.errors import InputError
+from hyenakit.inference.records import Progress, Record, score_records, token_arrays
+from hyenakit.models import LanguageModel
 from hyenakit.models.model import Model
 
 PAIRS = ambiguous_dna_complement | {"-": "-", ".": "."}
@@ -17,7 +21,7 @@ COMPLEMENT = str.maketrans(PAIRS)
 def reverse_complement(bases: str) -> str:
     """The other strand of DNA, from its own start. IUPAC's codes and letter case are kept."""
     if stray := NOT_DNA.search(bases):
-        raise InputError(f"{stray[0]!r} is not a base of DNA, so there is no other strand")
+        raise _not_dna(stray[0])
     return bases.translate(COMPLEMENT)[::-1]
 
 
@@ -30,3 +34,44 @@ def has_a_token_a_base(model: Model) -> bool:
 def check_a_token_a_base(model: Model, purpose: str) -> None:
     if not has_a_token_a_base(model):
         raise InputError(f"{purpose} needs a tokenizer that gives each base a token of its own")
+
+
+def other_strand(model: Model) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from the ids of DNA to those of its reverse complement."""
+    if (tokenizer := model.tokenizer) is None:
+        raise InputError("the model has no tokenizer, so its bases' complements are not known")
+    dtype = np.min_scalar_type(-model.backbone.vocab_size)
+    complements = np.full(model.backbone.vocab_size, -1, dtype)
+    for pair in PAIRS.items():
+        base, other = map(tokenizer.encode, pair)
+        if len(base) == len(other) == 1 and complements[base[0]] < 0:
+            complements[base[0]] = other[0]
+
+    def through_text(ids: np.ndarray) -> np.ndarray:
+        bases = tokenizer.decode(ids.tolist()).replace(" ", "")
+        return np.array(tokenizer.encode(reverse_complement(bases)), dtype)
+
+    def by_token(ids: np.ndarray) -> np.ndarray:
+        if (others := complements[ids]).min(initial=0) < 0:
+            raise _not_dna(tokenizer.decode([ids[others.argmin()]]))
+        return others[::-1]
+
+    return by_token if has_a_token_a_base(model) else through_text
+
+
+def score_both_strands(
+    model: LanguageModel,
+    records: Iterable[Record],
+    *,
+    window: int | None = None,
+    progress: Progress = None,
+) -> Iterator[float]:
+    """The mean of `inference.score_records` for each record and for its reverse complement."""
+    turned = other_strand(model)
+    both = (strand for ids in token_arrays(model, records) for strand in (ids, turned(ids)))
+    scores = score_records(model, both, window=window, progress=progress)
+    return ((forward + reverse) / 2 for forward, reverse in zip(scores, scores, strict=True))
+
+
+def _not_dna(text: str) -> InputError:
+    return InputError(f"{text!r} is not a base of DNA, so there is no other strand")

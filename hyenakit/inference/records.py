@@ -71,14 +71,38 @@ def score_records(
     model._check_causal("score")
 
     def sums(batch: list[Span], x: Tensor) -> list[float]:
-        targets = padded([span.ids(shift=1) for span in batch], x.device)
-        scores = chunks.log_probabilities(
-            model.head, model.backbone.vocab_size, x[:, : targets.shape[1]], targets.clamp(min=0)
-        )
-        return scores.masked_fill(targets < 0, 0).sum(1, dtype=torch.float64).tolist()
+        return _next_token_scores(model, batch, x).sum(1, dtype=torch.float64).tolist()
 
     for results in _by_record(_run(model, records, sums, window, None, progress)):
         yield sum(score for _, score in results)
+
+
+@torch.no_grad()
+def token_scores(
+    model: "LanguageModel",
+    records: Iterable[Record],
+    *,
+    window: int | None = None,
+    progress: Progress = None,
+) -> Iterator[np.ndarray]:
+    """For each record, the float32 log-probabilities that `score_records` adds up."""
+    model._check_causal("score")
+
+    def rows(batch: list[Span], x: Tensor) -> list[np.ndarray]:
+        scores = _next_token_scores(model, batch, x).cpu().numpy()
+        return [row[: len(span.ids(shift=1))] for span, row in zip(batch, scores, strict=True)]
+
+    for results in _by_record(_run(model, records, rows, window, None, progress)):
+        yield np.concatenate([scores for _, scores in results])
+
+
+def _next_token_scores(model: "LanguageModel", batch: list[Span], x: Tensor) -> Tensor:
+    """Zero where no token follows."""
+    targets = padded([span.ids(shift=1) for span in batch], x.device)
+    scores = chunks.log_probabilities(
+        model.head, model.backbone.vocab_size, x[:, : targets.shape[1]], targets.clamp(min=0)
+    )
+    return scores.masked_fill(targets < 0, 0)
 
 
 @torch.no_grad()
@@ -170,11 +194,8 @@ def _windows(model: "Model", records: Iterable[Record], window: int | None) -> I
     """What the model reads as one sequence each. An empty record has one empty window."""
     if window is not None:
         check_counts(window=window)
-    if isinstance(records, str):
-        raise TypeError("records must be a list or other iterable of records; for one, pass [text]")
     limit = model.backbone.max_length
-    for index, record in enumerate(records):
-        tokens = _tokens(model, index, record)
+    for index, tokens in enumerate(token_arrays(model, records)):
         size = min(window or len(tokens), len(tokens))
         if limit is not None and size > limit:
             raise ValueError(
@@ -183,6 +204,13 @@ def _windows(model: "Model", records: Iterable[Record], window: int | None) -> I
             )
         for start in range(0, len(tokens) or 1, size or 1):
             yield Span(index, tokens, start, min(size, len(tokens) - start))
+
+
+def token_arrays(model: "Model", records: Iterable[Record]) -> Iterator[np.ndarray]:
+    """The checked ids of each record."""
+    if isinstance(records, str):
+        raise TypeError("records must be a list or other iterable of records; for one, pass [text]")
+    return (_tokens(model, index, record) for index, record in enumerate(records))
 
 
 def _tokens(model: "Model", index: int, record: Record) -> np.ndarray:
@@ -199,7 +227,7 @@ def _tokens(model: "Model", index: int, record: Record) -> np.ndarray:
     vocab_size = model.backbone.vocab_size
     if tokens.size and not 0 <= int(tokens.min()) <= int(tokens.max()) < vocab_size:
         raise ValueError(f"record {index} has an id that is not from 0 to {vocab_size - 1}")
-    return tokens
+    return tokens if tokens.size else tokens.astype(np.int64)
 
 
 def _read_ahead(windows: Iterable[Span]) -> Iterator[list[Span]]:
