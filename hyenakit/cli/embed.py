@@ -57,9 +57,8 @@ def run(arguments: argparse.Namespace) -> None:
             raise InputError(f"--layer must be from {-depth} to {depth - 1}, got {layer}")
         corpus, _ = loading.read_for(model, arguments)
         lengths, pool = np.diff(corpus.records.offsets), arguments.pool
-        if pool != "none" and not lengths.all():
-            empty = corpus.name(int(lengths.argmin()))
-            raise InputError(f"{empty} in {corpus.source} has no tokens to pool; remove it")
+        if pool != "none":
+            loading.check_none_is_empty(corpus)
         rows = int(lengths.sum()) if pool == "none" else len(lengths)
         with (
             array_writer(arguments.output, (rows, model.backbone.d_model), corpus) as write,

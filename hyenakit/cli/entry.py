@@ -46,14 +46,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    from hyenakit.cli import embed, generate, info, score, train, variants
+    from hyenakit.cli import embed, generate, info, predict, score, train, variants
 
     parser = argparse.ArgumentParser(
         prog="hyenakit", description="Hyena- and H3-style sequence models."
     )
     parser.add_argument("--version", action="version", version=f"hyenakit {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for command in (train, generate, score, embed, variants, info):
+    for command in (train, generate, score, embed, predict, variants, info):
         command.register(commands)
     arguments, rest = parser.parse_known_args(argv)
     if arguments.command == "train" and not any(word.startswith("-") for word in rest):

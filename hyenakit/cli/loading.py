@@ -51,7 +51,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add("--rotary-scale", metavar="N", type=count, help="Evo 2, if renamed: its rotary scale")
 
 
-def add_file(parser: argparse.ArgumentParser) -> None:
+def add_file(parser: argparse.ArgumentParser, column: str = Options.text_column) -> None:
     parser.add_argument(
         "file",
         metavar="FILE",
@@ -68,8 +68,8 @@ def add_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--text-column",
         metavar="NAME",
-        default=Options.text_column,
-        help="the column or field that holds the text (default: text)",
+        default=column,
+        help=f"the column or field that holds the text (default: {column})",
     )
     parser.add_argument(
         "--regions",
@@ -115,7 +115,7 @@ def running_language_model(
         if not isinstance(model, LanguageModel):
             raise InputError(
                 f"{path} is a SequenceClassifier, which predicts labels and not tokens; "
-                "of the commands, only embed takes it"
+                "of the commands, only embed and predict take it"
             )
         if causal and not model.backbone.causal:
             raise InputError(f"{path} is bidirectional: it sees the tokens that it should predict")
@@ -131,11 +131,21 @@ def not_finite(arguments: argparse.Namespace) -> InputError:
     return InputError(f"{arguments.model} gives results that are not finite; its weights overflow")
 
 
-def read_for(model: Model, arguments: argparse.Namespace) -> tuple[Corpus, list[Region]]:
+def check_none_is_empty(corpus: Corpus) -> None:
+    if not (lengths := np.diff(corpus.records.offsets)).all():
+        empty = corpus.name(int(lengths.argmin()))
+        raise InputError(f"{empty} in {corpus.source} has no tokens to pool; remove it")
+
+
+def read_for(
+    model: Model, arguments: argparse.Namespace, upper_case_bases: bool = False
+) -> tuple[Corpus, list[Region]]:
     """The records, which the model takes at this `--window`, and any `--regions` that they are."""
     vocabulary, window = Vocabulary(model.backbone.vocab_size, model.tokenizer), arguments.window
     if arguments.regions is None:
-        options = Options(arguments.format, arguments.text_column)
+        options = Options(
+            arguments.format, arguments.text_column, upper_case_bases=upper_case_bases
+        )
         corpus, regions = read_corpus(arguments.file, vocabulary, options), list[Region]()
     else:
         with Reference(arguments.file, arguments.format) as reference:

@@ -15,6 +15,7 @@ from hyenakit.data import cache
 from hyenakit.data.files import Source, reading
 from hyenakit.data.folders import files_of, sources, walk
 from hyenakit.data.formats import AUTO, SETTING, TEXT, Format
+from hyenakit.data.labelled import in_upper_case_if_bases
 from hyenakit.data.ragged import Ragged, RaggedWriter, ragged_writer
 from hyenakit.data.records import Record
 from hyenakit.data.terminal import counted, token_bar
@@ -31,11 +32,15 @@ NOT_LIBRARY_SOURCE = {
 
 @dataclass(frozen=True)
 class Options:
-    """How to read: the values of `data.format` and `data.text_column`, and the end token's id."""
+    """How to read: the values of `data.format` and `data.text_column`, and the end token's id.
+
+    With `upper_case_bases`, a column of DNA or RNA is put in upper case, as a table of labels is.
+    """
 
     format: str = AUTO
     text_column: str = "text"
     end_token: int | None = None
+    upper_case_bases: bool = False
 
 
 DEFAULTS = Options()
@@ -136,8 +141,10 @@ def _read(
     root: Path, files: list[Path], options: Options, left_out: list[str]
 ) -> Iterator[tuple[Path, str, Record]]:
     for source, format in sources(root, files, options.format, options.text_column, left_out):
-        for record in _records(source, format, options.format):
-            yield source.path, format.title, record
+        records = _records(source, format, options.format)
+        if options.upper_case_bases and format.rows:
+            records = in_upper_case_if_bases(records)
+        yield from ((source.path, format.title, record) for record in records)
 
 
 def _records(source: Source, format: Format, stated: str) -> Iterator[Record]:

@@ -3,9 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from hyenakit.data.files import Source
 from hyenakit.data.folders import files_of, sources
@@ -15,7 +18,7 @@ from hyenakit.data.formats.first_release import AS_RELEASED
 from hyenakit.data.formats.signatures import BASES
 from hyenakit.data.labels import MISSING
 from hyenakit.data.lines import NOT_UTF8, UNDECODED, BadLines
-from hyenakit.data.records import Row
+from hyenakit.data.records import Record, Row
 from hyenakit.errors import InputError
 
 Parsed = TypeVar("Parsed")
@@ -25,6 +28,7 @@ SPREADSHEET_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "
 IUPAC = re.compile(r"[ACGTUNRYSWKMBDHV.-]*", re.IGNORECASE | re.ASCII)  # With gaps.
 NUMBER = re.compile(r"[-+.]?\d")
 LONGEST_NAME = 20
+ROWS_TO_TELL_BASES = 1000
 NAMES_OF_LABELS = {"label", "labels", "class", "target", "y", "category", "sentiment", "value"}
 
 
@@ -156,10 +160,10 @@ def _is_a_header(rows: list[Labelled]) -> bool:
     if len(first.sequence) > LONGEST_NAME or BASES.fullmatch(first.sequence):
         return False
     named = first.label.casefold() in NAMES_OF_LABELS
-    return named or min(labels.values()) > 1 or _are_bases([row.sequence for row in rest])
+    return named or min(labels.values()) > 1 or are_bases([row.sequence for row in rest])
 
 
-def _are_bases(sequences: list[str]) -> bool:
+def are_bases(sequences: list[str]) -> bool:
     """Only a whole column tells: a word such as "cat" is DNA too. A few rows may be mistakes."""
     given = [sequence for sequence in sequences if sequence.casefold() not in MISSING]
     fitting = [sequence.upper() for sequence in given if IUPAC.fullmatch(sequence)]
@@ -169,6 +173,19 @@ def _are_bases(sequences: list[str]) -> bool:
     return 2 * len(fitting) > len(given) and usual >= 0.9 * sum(map(len, fitting))
 
 
+def in_upper_case_if_bases(records: Iterator[Record]) -> Iterator[Record]:
+    """The records of a column without labels, in the case that training gave a model."""
+
+    def texts(record: Record) -> list[bytes]:
+        return [] if isinstance(record.content, np.ndarray) else list(record.content)
+
+    first = list(islice(records, ROWS_TO_TELL_BASES))
+    upper = are_bases([text.decode(errors="replace") for x in first for text in texts(x)])
+    for record in chain(first, records):
+        changed = [text.upper() for text in texts(record) if upper]
+        yield replace(record, content=changed) if changed else record
+
+
 def upper_case_bases(tables: list[Table], as_released: bool = False) -> bool:
     """If the first table is DNA or RNA, put all in upper case. Say whether that changed any.
 
@@ -176,7 +193,7 @@ def upper_case_bases(tables: list[Table], as_released: bool = False) -> bool:
     """
     if as_released:
         tables = [t for t in tables if all(IUPAC.fullmatch(row.sequence) for row in t.rows)]
-    elif not _are_bases([row.sequence for row in tables[0].rows]):
+    elif not are_bases([row.sequence for row in tables[0].rows]):
         return False
     sequences = (row.sequence for table in tables for row in table.rows)
     lower = any(sequence != sequence.upper() for sequence in sequences)

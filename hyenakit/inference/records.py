@@ -19,7 +19,7 @@ from hyenakit.inference import chunks
 from hyenakit.layers.checks import check_counts
 
 if TYPE_CHECKING:
-    from hyenakit.models import Backbone, LanguageModel
+    from hyenakit.models import Backbone, LanguageModel, SequenceClassifier
     from hyenakit.models.model import Model
 
 ROWS_IN_A_BATCH = 64
@@ -133,6 +133,23 @@ def embed_records(
         for span, vector in results:
             mean = mean + vector.double() * (span.length / len(span.tokens))
         yield mean.float() if pool == "mean" else vector
+
+
+@torch.no_grad()
+def predict_records(
+    model: "SequenceClassifier",
+    records: Iterable[Record],
+    *,
+    window: int | None = None,
+    progress: Progress = None,
+) -> Iterator[Tensor]:
+    """Each record's float32 (outputs,), on the CPU: the logits of classes, or predicted values.
+
+    The arguments are as in `score_records`.
+    """
+    device = chunks.device_of(model)
+    for vector in embed_records(model, records, pool=model.pool, window=window, progress=progress):
+        yield model._of_pooled(vector[None].to(device))[0].float().cpu()
 
 
 @torch.no_grad()

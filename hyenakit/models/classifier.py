@@ -44,8 +44,10 @@ class SequenceClassifier(Model):
         return self._outputs(x if mask is None else x.masked_fill(~mask[..., None], 0), mask)
 
     def _outputs(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        pooled = chunks.pooled([(slice(None), x)], mask, self.pool)
-        with autocast_disabled(x.device):  # bfloat16 cannot tell a value of 3000 from 3010.
+        return self._of_pooled(chunks.pooled([(slice(None), x)], mask, self.pool))
+
+    def _of_pooled(self, pooled: Tensor) -> Tensor:
+        with autocast_disabled(pooled.device):  # bfloat16 cannot tell a value of 3000 from 3010.
             return self.head(pooled.to(next(self.head.parameters(), pooled).dtype))
 
     def _head_settings(self) -> dict[str, Any]:

@@ -188,15 +188,19 @@ def test_the_manuals_page(table):
     write("genome.fa", fasta({"chr1": genome}))
     write("calls.vcf.gz", gzip.compress(f"1\t400\t.\t{genome[399]}\tAA,CC\n".encode()))
     write("peaks.bed", "chr1\t10\t40\nchr1\t500\t520\n")
-    brief = "trainer.max_steps=1 model.depth=1 model.d_model=8 data.length=32 data.batch_size=2"
+    rows = (f"{bases(20, seed)},{'open' if seed % 2 else 'shut'}\n" for seed in range(40))
+    write("labelled.csv", "sequence,label\n" + "".join(rows))
+    brief = "trainer.max_steps=1 data.length=32 data.batch_size=2"
     out = {}
     for words in commands(page):
-        out[words[0]] = table(" ".join([*words, brief * (words[0] == "train")]))[1:]
+        small = "model.depth=1 model.d_model=8" * ("experiment=genome" in words)
+        out[words[0]] = table(" ".join([*words, small, brief * (words[0] == "train")]))[1:]
     names = {}
     exec("\n".join(blocks(page, "python")), names)
     want = [effect.delta_log_likelihood for effect in names["effects"]]
     assert [float(row[5]) for row in out["variants"]] == pytest.approx(want, **CLOSE)
     assert len(want) == 2
+    assert [row[1] in ("open", "shut") for row in out["predict"]] == [True, True]
     assert [float(row[2]) for row in out["score"]] == pytest.approx(names["scores"], **CLOSE)
     assert len(track("peaks.bedgraph")) == 50
     assert np.load("peaks.npz")["names"].tolist() == ["chr1:10-40", "chr1:500-520"]
