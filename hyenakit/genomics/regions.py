@@ -43,6 +43,8 @@ def read_regions(path: str | PathLike[str], reference: Reference) -> list[Region
             raise ValueError(f"start {start} is after end {end}")
         if end > (length := reference.lengths[contig]):
             raise ValueError(f"end {end} is past the {length:,} bases of {contig}")
+        if strand not in ("+", "-", ".") and {"+", "-"} & set(cells[3:5]):
+            raise ValueError("the strand must be the sixth column, after a name and a score")
         name = f"{chrom}:{start}-{end}" if name in ("", ".") else name
         return Region(contig, start, end, name, "-" if strand in ("-", "\N{MINUS SIGN}") else "+")
 

@@ -63,6 +63,8 @@ def read_rows(
         return parse(cells)
 
     with opened(path) as source:
+        if not source.head.strip():  # As a failed export leaves. A header alone is no fault.
+            raise InputError(f"{path} is empty")
         if source.head.startswith(b"BCF\2"):
             raise InputError(f"{path} is BCF; convert it to VCF with bcftools view")
         if (format := identify(source)) in OTHER_FORMATS:

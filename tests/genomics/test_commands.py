@@ -169,7 +169,9 @@ def test_bad_regions_strands_and_tracks(model, refused):
         "5: start",
     ]:
         assert f"line {fault}" in message
-    assert "no region" in refused(f"score model genome.fa --regions {write('e.bed', '')}")
+    write("short.bed", "1\t0\t9\tgene\t-\n")
+    assert "the sixth column" in refused("embed model genome.fa --regions short.bed -o x.npy")
+    assert "no region" in refused(f"score model genome.fa --regions {write('e.bed', '#')}")
     write("p.fa", ">dna\nACGT\n>protein\nMKEL\n")
     assert "protein in p.fa: 'E' is not a base" in refused("score model p.fa --both-strands")
     assert "File exists" in refused("score model genome.fa --track p.fa")

@@ -51,6 +51,7 @@ def test_a_large_deletion():
         (ROWS + "1\t7\t.\tA", "line 3: too few columns"),
         ("#CHROM\tPOS\tREF\tALT\tQUAL\n1\t7\tA\tC\t9\n", "line 1: .* 'REF' in place of ID"),
         ("1,7,.,A,C,G\n", "line 1: ALT runs on"),
+        ("", "is empty"),
         (">chr1\nACGT\n", "is FASTA, not a VCF"),
         ("Call me Ishmael.\n", "line 1: not a row"),
         (gzip.compress(b"BCF\2\2\0\1\0\0##fileformat"), "is BCF"),
