@@ -26,6 +26,7 @@ METADATA = re.compile(
     r"|.*(assembly_(report|stats|status)|annotation_hashes|fcs_report)\.txt"  # NCBI's.
 )
 REPORTS = ("assembly_data_report.jsonl", "data_report.jsonl", "sequence_report.jsonl")  # NCBI's.
+STRAY_SHARE = 0.01  # Of a folder's bytes. Less plain text than this is notes and scripts.
 BESIDE_PARQUET = ("_metadata", "_common_metadata", "_SUCCESS")  # From Spark and Dask.
 SAVED_DATASET, SAVED_SPLITS = "state.json", "dataset_dict.json"
 SHARD = re.compile(r"([a-z_]+)-\d{5}-of-\d{5}\b")  # As on the Hugging Face Hub, by its split.
@@ -98,7 +99,13 @@ def _choose(files: list[Path], name: str, column: str, notes: list[str]) -> dict
         if file.name in REPORTS + BESIDE_PARQUET
         or (format is TEXT and METADATA.fullmatch(str(unpacked_name(file))))
     }
-    has_records = any(f.read and f is not TEXT for file, f in found.items() if file not in metadata)
+    sizes = {
+        file: file.stat().st_size for file, f in found.items() if f.read and file not in metadata
+    }
+    texts = {file for file in sizes if found[file] is TEXT}
+    has_records = len(texts) < len(sizes)
+    if sum(map(sizes.__getitem__, texts)) < STRAY_SHARE * sum(sizes.values()):
+        metadata |= texts
     for file, format in found.items():
         if file in metadata and has_records and not everything:
             left_out[file] = "metadata"

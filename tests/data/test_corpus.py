@@ -65,6 +65,13 @@ def test_among_texts_a_readme_a_log_and_a_table_are_texts(tmp_path):
     assert as_bytes(read_corpus(tmp_path)) == "".join(files.values()).encode()
 
 
+def test_notes_and_scripts_beside_a_genome_are_left_out(tmp_path):
+    write(tmp_path, {"a.fa": ">a\n" + "AC" * 1000, "get.sh": "ls a.fa", "notes.txt": "mouse"})
+    read = read_corpus(tmp_path)
+    assert contents(read) == [("a", b"AC" * 1000)]
+    assert read.left_out == [f"{tmp_path / 'get.sh'}, {tmp_path / 'notes.txt'}: metadata"]
+
+
 def test_text_and_records_may_share_a_folder(tmp_path):
     write(tmp_path, {"a.fa": ">a\nAC\n", "b.txt": "prose", "c.csv": "text\none\ntwo\n"})
     kinds = "FASTA, 1 record, and plain text, 1 record, and a table, 2 records"
