@@ -16,6 +16,9 @@ SHARED = Path(os.environ.get("HYENAKIT_TEST_DATA", ROOT.parent / "shared"))
 # Relative error of outputs against float64. Gradients get twice as much.
 TOLERANCE = {torch.bfloat16: 5e-3, torch.float16: 1.5e-3, torch.float32: 1e-5}
 
+# For a test that takes long only in Triton's interpreter or the CPU's compiler.
+slow_on_a_cpu = pytest.mark.slow if DEVICE == "cpu" else lambda test: test
+
 
 def shared(name):
     """The path of a public test file; skips the test where it is missing."""

@@ -171,4 +171,4 @@ def test_outputs_and_gradients_follow_the_equation(kind, options):
     ours = torch.autograd.grad(got, [x, *parameters], direction.to(got))
     exact = torch.autograd.grad(want, [x, *(p[name] for name in names)], direction)
     for name, *pair in zip(["x", *names], ours, exact, strict=True):
-        assert relative_error(*pair) < 1e-9, name
+        assert relative_error(*pair) < 1e-7, name  # Stored frequencies are float32.

@@ -222,6 +222,7 @@ GROUPS = {
         partial(attend, FP16, 512, 512, 128, backward=False),
         partial(attend, BF16, 128, 128, 128),
     ],
+    ("sm_90", "products"): [partial(swiglu, BF16, "triton", 1280), partial(between_layers, 768)],
     # Here tensor memory runs out, or Triton cannot pipeline a loop, with other cards' tiles.
     ("sm_100", "largest"): [
         *(partial(fir_conv, BF16, taps) for taps in (7, 128)),

@@ -20,7 +20,7 @@ from tests.ops.convolutions import (
     randn,
     triton_only,
 )
-from tests.support import DEVICE, relative_error
+from tests.support import DEVICE, relative_error, slow_on_a_cpu
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +38,7 @@ def compile_counting(op, compiler):
 
 
 @first_dtype
+@slow_on_a_cpu
 def test_new_lengths_reuse_one_graph(op, backend):
     kernels = backend.name == "triton"
     compiled, counter = compile_counting(op, "inductor" if GPU and kernels else "aot_eager")

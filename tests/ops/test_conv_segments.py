@@ -31,7 +31,7 @@ from tests.ops.convolutions import (
     trained,
     triton_only,
 )
-from tests.support import DEVICE
+from tests.support import DEVICE, slow_on_a_cpu
 
 CARRIED = ("state", "history")
 
@@ -142,6 +142,7 @@ def test_a_document_whose_transform_takes_three_passes(op, backend, monkeypatch)
 
 @triton_only
 @pytest.mark.usefixtures("packed_oracle")
+@slow_on_a_cpu
 def test_one_graph_serves_any_documents(op, backend):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("inductor" if GPU else "aot_eager")

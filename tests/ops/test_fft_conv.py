@@ -25,6 +25,7 @@ from tests.ops.convolutions import (
     run,
     triton_only,
 )
+from tests.support import slow_on_a_cpu
 
 OP = "fft_conv"
 
@@ -118,6 +119,7 @@ def test_a_constant_input_and_filter_do_not_overflow_the_spectrum(backend, lengt
 
 @first_dtype
 @pytest.mark.parametrize("length", [2**14, on_gpu(2**18)])
+@slow_on_a_cpu
 def test_long_rows_of_zeros(backend, length):
     inputs = make(OP, backend.dtype, 1, 3, length)
     with torch.no_grad():
@@ -132,6 +134,7 @@ def test_a_batch_split_over_several_programs(backend, length):
 
 
 @triton_only
+@slow_on_a_cpu
 def test_long_rows_in_groups_of_channels(backend, monkeypatch):
     passes = importlib.import_module("hyenakit.ops.fft_conv.passes")
     batch, channels, length = (2, 11, 2**14) if GPU else (1, 3, 2**14)
@@ -141,9 +144,10 @@ def test_long_rows_in_groups_of_channels(backend, monkeypatch):
 
 
 @triton_only
-@pytest.mark.parametrize("bits", [12, 13, 17])  # The last is split twice.
+@pytest.mark.parametrize("bits", [12, 13, pytest.param(17, marks=[] if GPU else pytest.mark.slow)])
 @pytest.mark.usefixtures("small_card")
 def test_plans_for_small_cards(backend, bits):
+    """The last is split twice."""
     check(OP, backend, make(OP, backend.dtype, *shape(bits), 2**bits))
 
 

@@ -20,6 +20,7 @@ from tests.ops.convolutions import (
     run,
     triton_only,
 )
+from tests.support import slow_on_a_cpu
 
 OP = "fir_conv"
 
@@ -41,6 +42,7 @@ def test_ragged_lengths_shorter_and_longer_than_the_filter(backend, taps, length
 @first_dtype
 @pytest.mark.parametrize("taps", [7, 128, 256])
 @pytest.mark.parametrize(("batch", "length"), [(401, 400), (3, 50_000), on_gpu(1, 2**22)])
+@slow_on_a_cpu
 def test_rows_split_over_several_programs(backend, batch, length, taps):
     check(OP, backend, make(OP, backend.dtype, batch, 2, length, taps=taps))
 

@@ -10,7 +10,9 @@ import pytest
 from tests.ops.ahead_of_time import GROUPS, SHARED_MEMORY, TENSOR_MEMORY, describe
 from tests.support import DEVICE, ROOT
 
-CASES = [pytest.param(*key, marks=[] if "largest" in key else pytest.mark.slow) for key in GROUPS]
+# sm_80 and sm_89 have sm_120's tiles, and as much room for them or more.
+QUICK = [("sm_90", "products"), ("sm_100", "largest"), ("sm_120", "largest")]
+CASES = [pytest.param(*key, marks=[] if key in QUICK else pytest.mark.slow) for key in GROUPS]
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="with a GPU, the other tests run the kernels on it")

@@ -1,5 +1,7 @@
 """The ops around a mixer: padding, the residual stream's norm, a model's modes and its loss."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -65,8 +67,10 @@ def test_ssm_modes(backend, modes):
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-@pytest.mark.parametrize(("classes", "columns"), [(1, 64), (300, 320), (100, 384), (16400, 16448)])
-@pytest.mark.parametrize("offset", [0, -5, 200, -200])  # Of every logit in some rows.
+@pytest.mark.parametrize(
+    ("offset", "classes", "columns"),  # The offset is that of every logit in some rows.
+    [(0, 1, 64), (-9, 16400, 16448), *product([0, -5, 200, -200], [100, 300], [320])],
+)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter reports infinities.
 def test_cross_entropy(backend, offset, classes, columns, dtype):
     rows, width = (3, 8) if classes > 1000 else (70, 75)

@@ -21,7 +21,7 @@ from hyenakit.training.config import options
 from hyenakit.training.learner import Learner
 from hyenakit.training.tasks.tokens import NextToken
 from tests.data.samples import write_json_lines
-from tests.support import PeakMemory, relative_error
+from tests.support import PeakMemory, relative_error, slow_on_a_cpu
 from tests.training.test_run import ONE_BLOCK, checkpoint, run
 from tests.training.tiny import TINY
 
@@ -217,6 +217,7 @@ def test_sizes_are_near_their_names(size, count, preset):
     assert sum(p.numel() for p in model.parameters()) == pytest.approx(count, rel=0.04)
 
 
+@slow_on_a_cpu
 def test_the_benchmark_trains_and_compares(monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     tiny = {"length": 16, "vocabulary": 300, "width": 16, "depth": 1, "tokens": 32, "steps": 2}
