@@ -1,7 +1,7 @@
 """Generating one token after another."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hyenakit.inference import chunks, graphs
-from hyenakit.inference.sampling import Sampler
+from hyenakit.inference.sampling import Sample, Sampler, in_bulk
 from hyenakit.layers.checks import check_counts
 from hyenakit.layers.padding import real_first
 from hyenakit.layers.planned import is_all_ours
@@ -18,8 +18,6 @@ from hyenakit.layers.state import State, is_foreign
 
 if TYPE_CHECKING:
     from hyenakit.models import LanguageModel
-
-Sample = Callable[[Tensor], Tensor]
 
 TOKENS_BETWEEN_WAITS = 32
 _STEPS_WORTH_A_GRAPH = 8
@@ -65,6 +63,7 @@ def token_runs(
     check_counts(samples=samples)
     # A replay runs no Python, so it would skip a hook, and foreign code may wait for the host.
     graphed = ids.is_cuda and is_all_ours(model.backbone) and is_all_ours(model.head)
+    sample = in_bulk(sample) if ids.is_cuda else sample
     tokens = _continuation(model, ids, mask, count, sample, samples, graphed)
     return _checked(tokens, longest if graphed else 1)
 

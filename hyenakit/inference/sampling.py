@@ -1,13 +1,20 @@
 """Choosing the next token from its logits."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from hyenakit import ops
 from hyenakit.layers.checks import check_counts
+
+Sample = Callable[[Tensor], Tensor]
+
+_MOST_TOKENS_AHEAD, _MOST_NOISE_AHEAD = 64, 2**22
+_ALIGNMENT = 4  # In numbers. Noise that starts on 16 bytes is served by one compiled kernel.
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,17 @@ class Sampler:
 
     def __call__(self, logits: Tensor) -> Tensor:
         """(batch, vocab_size) logits to (batch, 1) ids."""
+        return self._draw(logits, lambda like: self._noise(like, 1)[0])
+
+    def _noise(self, like: Tensor, tokens: int) -> list[Tensor]:
+        size = like.numel()
+        room = size if tokens == 1 else size + -size % _ALIGNMENT
+        noise = like.new_empty(tokens, room, dtype=torch.float32)
+        return list(
+            noise.exponential_(generator=self.generator)[:, :size].view(tokens, *like.shape)
+        )
+
+    def _draw(self, logits: Tensor, noise_like: Callable[[Tensor], Tensor]) -> Tensor:
         ids, noise = None, None
         if self.allowed is None:
             logits = logits[:, : self.vocab_size]
@@ -43,7 +61,21 @@ class Sampler:
             if self.top_k is not None:
                 logits, best = logits.topk(min(self.top_k, logits.shape[1]))
                 ids = best if ids is None else ids.gather(1, best)
-            noise = logits.new_empty(logits.shape, dtype=torch.float32)
-            noise.exponential_(generator=self.generator)
+            noise = noise_like(logits)
         drawn = ops.draw(logits.detach(), noise, self.temperature, self.top_p)
         return drawn if ids is None else ids.gather(1, drawn.clamp(min=0)).where(drawn >= 0, drawn)
+
+
+def in_bulk(sample: Sample) -> Sample:
+    """`sample` for one text. A `Sampler` then draws the noise of many tokens in one launch."""
+    if type(sample) is not Sampler:
+        return sample
+    stock: list[Tensor] = []
+
+    def noise_like(logits: Tensor) -> Tensor:
+        if not stock:
+            tokens = _MOST_NOISE_AHEAD // max(logits.numel(), 1)
+            stock.extend(sample._noise(logits, min(tokens + 1, _MOST_TOKENS_AHEAD)))
+        return stock.pop()
+
+    return partial(sample._draw, noise_like=noise_like)

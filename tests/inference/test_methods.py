@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from hyenakit import layers
-from hyenakit.inference import chunks, stream_tokens
+from hyenakit.inference import Sampler, chunks, stream_tokens
+from hyenakit.inference.sampling import in_bulk
 from hyenakit.models import SequenceClassifier
 from tests.models.builders import MIXERS, RunningMean, random_ids, small_model
 from tests.support import DEVICE, relative_error
@@ -230,3 +231,15 @@ def test_a_bidirectional_model_neither_scores_nor_generates():
     with pytest.raises(ValueError, match="generate needs a causal model"):
         model.generate(ids, 1)
     assert torch.equal(model.embed(ids, chunk=2), model.backbone(ids))
+
+
+def test_noise_drawn_in_bulk_is_fresh_for_each_token_and_row():
+    shares, count = torch.tensor([0.5, 0.3, 0.2], device=DEVICE), 3000
+    sample = in_bulk(Sampler())
+    ids = torch.cat([sample(shares.log().expand(2, -1)) for _ in range(count)], 1)
+    for pairs in (
+        3 * ids[0] + ids[1],
+        3 * ids[0, 1:] + ids[0, :-1],
+        3 * ids[0, 64:] + ids[0, :-64],
+    ):
+        assert (pairs.bincount() / len(pairs) - shares.outer(shares).flatten()).abs().max() < 0.03
