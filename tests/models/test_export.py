@@ -1,11 +1,13 @@
 """`torch.export` of each preset: whole at a fixed length, and as one step with its state."""
 
 import io
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
 
+from hyenakit.ops.runtime.dispatch import Op
 from hyenakit.training import compose
 from hyenakit.training.config.assembly import language_model
 from tests.models.builders import random_ids, small_model
@@ -38,7 +40,8 @@ def preset(name):
 def exported(module, *arguments):
     """Saved and loaded again. In float32 it names no operator of ours."""
     file = io.BytesIO()
-    torch.export.save(torch.export.export(module, arguments), file)
+    with patch.object(Op, "_candidates", lambda op, *_: op.built_in):  # As "auto" on a GPU.
+        torch.export.save(torch.export.export(module, arguments), file)
     file.seek(0)
     program = torch.export.load(file)
     assert "hyenakit" not in program.graph_module.code

@@ -30,6 +30,6 @@ def hyena_filter(
 
 _OP = Op(
     hyena_filter,
-    triton=Backend(triton_backend.hyena_filter, triton_backend.refuses),
+    triton=Backend(triton_backend.hyena_filter, triton_backend.refuses, triton_backend.slower),
     reference=Backend(reference.hyena_filter),
 )

@@ -35,6 +35,11 @@ def refuses(
     return triton_support.unavailable(features.device) or triton_support.transformed()
 
 
+def slower(*_: Any) -> bool:
+    """Its weights are float32 in any model, and a float32 program needs no operator of ours."""
+    return torch.compiler.is_exporting()
+
+
 def hyena_filter(
     features: Tensor,
     weights: Sequence[Tensor],
