@@ -13,6 +13,7 @@ from hyenakit.ops.device.gemm.tiling import tuned_for
 from hyenakit.ops.runtime import triton_support
 from hyenakit.ops.runtime.operators import operator, trained
 from hyenakit.ops.runtime.rows import count_rows
+from hyenakit.ops.runtime.tracing import takes_turned_gradients
 
 # The kernel saves one pass over the output's gradient. That pays for its launches only with many
 # rows, and is a smaller share of the whole the wider the input.
@@ -33,6 +34,7 @@ def slower(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    takes_turned_gradients()
     y = _forward(x.reshape(-1, x.shape[-1]), weight, bias)
     return y.view(*x.shape[:-1], weight.shape[0])
 

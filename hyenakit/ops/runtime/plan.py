@@ -47,16 +47,20 @@ class Plan:
             if trained and any(trace.scope.buffer(y) in names for y in outputs):
                 raise NoPlan
             counts = [] if not trained else [1, len(trained)] if spare_outputs else [len(trained)]
-            passes = [_trace_backward(trace, trained[:n], inputs) for n in dict.fromkeys(counts)]
+            kinds = [(count, False) for count in dict.fromkeys(counts)]
+            if trained and spare_outputs and trace.takes_turned_gradients:
+                kinds.append((1, True))
+            passes = {(n, t): _trace_backward(trace, trained[:n], inputs, t) for n, t in kinds}
         if not trace.has_launched:
             raise NoPlan
 
-        saved = sorted({name for grads, code in passes for name in given(code) - {*grads}})
+        saved = sorted({name for grads, code in passes.values() for name in given(code) - {*grads}})
         forward.append(trace.returning(outputs, also=saved))
         self.forward = Program(names, needed(forward), trace.scope.constants, self.device)
         offsets = {name: x.data_ptr() % ALIGNMENT for name, x in zip(names, inputs, strict=True)}
         self.backwards = {
-            len(grads): _Backward([*saved, *grads], code, trace, offsets) for grads, code in passes
+            kind: _Backward([*saved, *grads], code, trace, offsets)
+            for kind, (grads, code) in passes.items()
         }
         usual = [self.forward, *self.backwards.values()][:2]
         self.launches = [launch for program in usual for launch in program.launches]
@@ -80,9 +84,11 @@ class Plan:
     def differentiate(self, saved: list[Any], grads: Sequence[Tensor | None]) -> list[Any]:
         """The inputs' gradients, from the outputs'. It empties `saved`."""
         grads = [grads[i] for i in self.trained]
+        turned = False
         if len(self.backwards) > 1 and all(grad is None for grad in grads[1:]):
             del grads[1:]
-        backward = self.backwards[len(grads)]
+            turned = (1, True) in self.backwards and _is_turned(grads[0])
+        backward = self.backwards[len(grads), turned]
         saved += grads
         backward.conform(saved, suspect=any(x is None or x.is_conj() for x in grads))
         return backward(saved)
@@ -163,11 +169,11 @@ def _apart_from_the_caller(device: torch.device) -> Iterator[None]:
 
 
 def _trace_backward(
-    trace: Trace, outputs: list[Tensor], inputs: list[Tensor]
+    trace: Trace, outputs: list[Tensor], inputs: list[Tensor], turned: bool
 ) -> tuple[list[str], list[Statement]]:
     """The names of the outputs' gradients, and the statements that lead to the inputs'."""
-    grads, trained = [torch.empty_like(y) for y in outputs], [x for x in inputs if x.requires_grad]
-    names = trace.given(grads)
+    grads = [_turned_like(y) if turned else torch.empty_like(y) for y in outputs]
+    names, trained = trace.given(grads), [x for x in inputs if x.requires_grad]
     with trace.taking() as statements, torch._C._DisableAutocast():
         # This is `torch.autograd.grad`, less a check that takes a second to import SymPy.
         found = torch.autograd.Variable._execution_engine.run_backward(
@@ -176,6 +182,15 @@ def _trace_backward(
     results = iter(found)
     statements.append(trace.returning([next(results) if x.requires_grad else None for x in inputs]))
     return names, needed(statements)
+
+
+def _turned_like(y: Tensor) -> Tensor:
+    """With the last dimension outermost in memory: column-major, as a matrix."""
+    return y.new_empty(y.shape[-1], *y.shape[:-1]).movedim(0, -1)
+
+
+def _is_turned(grad: Tensor | None) -> bool:
+    return grad is not None and grad.stride(-1) > 1
 
 
 def _stand_in(x: Tensor) -> Tensor:

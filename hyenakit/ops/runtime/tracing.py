@@ -26,16 +26,26 @@ _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 _LARGEST_BATCHED_CAST = 2**23  # In numbers. A larger one keeps the GPU busier than the host.
 
 
+def is_tracing() -> bool:
+    return not torch.compiler.is_compiling() and this_thread.trace is not None
+
+
 def depends_on(setting: Callable[[], Any]) -> None:
     """Make any plan that is being traced hold only while `setting()` gives what it gives now."""
-    if not torch.compiler.is_compiling() and this_thread.trace is not None:
+    if is_tracing():
         this_thread.trace.conditions[setting] = setting()
 
 
 def untraceable() -> None:
     """Give up any plan that is being traced."""
-    if not torch.compiler.is_compiling() and this_thread.trace is not None:
+    if is_tracing():
         raise NoPlan
+
+
+def takes_turned_gradients() -> None:
+    """Have the plan of an op spare a column-major gradient its copy, as the op itself would."""
+    if is_tracing():
+        this_thread.trace.takes_turned_gradients = True
 
 
 class Trace(TorchDispatchMode):
@@ -46,7 +56,7 @@ class Trace(TorchDispatchMode):
         self.device, self.scope = device, Scope()
         self.backends: list[tuple[str, str]] = []
         self.conditions: dict[Callable[[], Any], Any] = {}
-        self.has_launched = False
+        self.has_launched = self.takes_turned_gradients = False
         self._statements: list[Statement] = []
         self._given: set[str] = set()
         self._older: set[str] | None = None  # Than the operator being run, if that changes none.

@@ -1,10 +1,12 @@
 """`swiglu` and `linear` under autograd and `torch.compile`."""
 
+import math
 from collections import Counter
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
@@ -144,3 +146,16 @@ def test_operators_pass_opcheck(case):
     saved = tree_map_only(torch.Tensor, torch.Tensor.detach, saved)
     for operator, arguments in [(forward, inputs), (backward, saved)]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("rows", [(48,), (3, 16)])
+@cases(only("linear", KERNELS))
+def test_a_column_major_gradient_is_not_copied(case, rows):
+    inputs = make(case, rows)
+    y = run(case, inputs)
+    grad = torch.randn_like(y).movedim(-1, 0).contiguous().movedim(0, -1)
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
+        got = gradients(y, inputs, grad)
+    copied = [event.input_shapes[0] for event in profiler.events() if event.name == "aten::copy_"]
+    assert not any(math.prod(shape) == grad.numel() for shape in copied)
+    assert_matches(y, inputs, grad, got)
