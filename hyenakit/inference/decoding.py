@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from hyenakit.inference.sampling import Sample, Sampler, in_bulk
 from hyenakit.layers.checks import check_counts
 from hyenakit.layers.padding import real_first
 from hyenakit.layers.planned import is_all_ours
+from hyenakit.layers.schedule import scheduled
 from hyenakit.layers.state import State, is_foreign
 
 if TYPE_CHECKING:
@@ -93,13 +95,13 @@ def _continuation(
         cached = count if limit is None else min(count, limit - ids.shape[1] + 1)
     rows, tokens = torch.arange(len(ids), device=ids.device).repeat_interleave(samples), []
     if cached:
-        graphed &= cached >= _STEPS_WORTH_A_GRAPH
+        replayed = graphed and cached >= _STEPS_WORTH_A_GRAPH
         room = ids.shape[1] + cached - 1
-        if graphed:
+        if replayed:
             room += -room % _ROOM_STEP
         room = room if limit is None else min(room, limit)
         for token in _from_state(
-            model, *_read(model, ids, mask, rows, room), cached, sample, graphed
+            model, *_read(model, ids, mask, rows, room, graphed), cached, sample, replayed
         ):
             if cached < count:
                 tokens.append(token)
@@ -116,7 +118,7 @@ def _continuation(
 
 
 def _read(
-    model: "LanguageModel", ids: Tensor, mask: Tensor | None, rows: Tensor, room: int
+    model: "LanguageModel", ids: Tensor, mask: Tensor | None, rows: Tensor, room: int, ours: bool
 ) -> tuple[Tensor, State]:
     """The logits and the state after these `rows` of the prompts, each read once if it can be."""
     backbone, forks = model.backbone, len(rows) > len(ids)
@@ -124,7 +126,9 @@ def _read(
         ids, mask, forks = ids[rows], None if mask is None else mask[rows], False
     state = backbone.init_state(len(ids), room)
     prompt = chunks.advancing(backbone, ids, mask, state, chunks.default_chunk(len(ids)))
-    [(_, x, state)] = deque(prompt, maxlen=1)
+    # On a schedule each block is one plan, which copies its part of the state.
+    with scheduled(True) if ours and chunks.size_of(state) <= chunks.STATE_BYTES else nullcontext():
+        [(_, x, state)] = deque(prompt, maxlen=1)
     logits = model.head(x[:, -1])
     return (logits[rows], state.select(rows)) if forks else (logits, state)
 

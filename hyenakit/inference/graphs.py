@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from hyenakit.inference import chunks
 from hyenakit.layers.filters import history
 from hyenakit.layers.planned import module_signature
+from hyenakit.layers.schedule import scheduled
 from hyenakit.layers.state import State, overwrite
 from hyenakit.ops.attention.sdpa import choice_of_kernels
 from hyenakit.ops.runtime.expressions import Layout, NoPlan
@@ -49,7 +50,7 @@ class Graphs:
         return logits
 
     def _advance(self, advance: Advance, starts: bool) -> Tensor:
-        with history.scheduled(starts):
+        with scheduled(starts):
             logits, new = advance(self._token, self.state)
         overwrite(self.state, new)
         return logits

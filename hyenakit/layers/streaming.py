@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from hyenakit.layers.padding import is_readable
 from hyenakit.layers.registry import is_built_in
+from hyenakit.layers.schedule import is_scheduled
 from hyenakit.layers.state import State, parts_of, placed
+from hyenakit.ops.runtime.tracing import is_tracing
 
 
 class Carry:
@@ -136,13 +138,18 @@ def read_runs(x: Tensor, dim: int, starts: Tensor, length: int) -> Tensor:
 
 
 def write_runs(buffer: Tensor, dim: int, starts: Tensor, new: Tensor) -> Tensor:
-    """`buffer` with `new` at each row's start: written in place unless a gradient needs it."""
+    """`buffer` with `new` at each row's start: written in place unless a gradient needs it.
+
+    A plan's dry run must leave it alone too.
+    """
     index, new = _run_index(buffer, dim, starts, new.shape[dim]), new.to(buffer.dtype)
-    scatter = buffer.scatter if new.requires_grad or buffer.requires_grad else buffer.scatter_
-    return scatter(dim, index, new)
+    spared = new.requires_grad or buffer.requires_grad or is_tracing()
+    return (buffer.scatter if spared else buffer.scatter_)(dim, index, new)
 
 
 def check_room(filled: Tensor, length: int, max_length: int) -> None:
+    if is_scheduled():
+        return
     fits = (filled + length <= max_length).all()
     if not is_readable(fits):
         torch._assert_async(fits, "the sequence has outgrown the max_length of its state")

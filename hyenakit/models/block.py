@@ -10,6 +10,8 @@ from hyenakit import ops
 from hyenakit.layers import fused_step
 from hyenakit.layers.feed_forward import MLP, Gated
 from hyenakit.layers.planned import on_kernels, planned
+from hyenakit.layers.schedule import is_scheduled
+from hyenakit.layers.state import State, parts_of
 from hyenakit.layers.streaming import Carry, Step
 from hyenakit.models.config import Config
 from hyenakit.models.norms import NORMS, as_operand
@@ -42,6 +44,24 @@ class Block(nn.Module):
         self, x: Tensor, branch: Tensor | None, carry: Carry | None = None, **options: Tensor
     ) -> Pending:
         """From x + branch to another such pair. The norm that follows adds it up for free."""
+        if carry is None or x.shape[1] == 1 or not is_scheduled():
+            return self._branches(x, branch, carry, **options)
+        parts = parts_of(carry.before)
+        x, branch, *kept = self._chunk(x, branch, [*parts], [*parts.values()], **options)
+        carry.after = State(dict(zip(parts, kept, strict=True)))
+        return x, branch
+
+    @planned
+    def _chunk(
+        self, x: Tensor, branch: Any, names: list[str], parts: list[Tensor], **options: Tensor
+    ) -> tuple[Any, ...]:
+        """With the state as tensors in and out, which is what a plan takes."""
+        carry = Carry(State(dict(zip(names, parts, strict=True))))
+        return *self._branches(x, branch, carry, **options), *(carry.after[n] for n in names)
+
+    def _branches(
+        self, x: Tensor, branch: Tensor | None, carry: Carry | None, **options: Tensor
+    ) -> Pending:
         norms = None if carry is None or options else self._norms_to_fold_in(x, carry)
         if carry is not None and norms and hasattr(self.mixer, "_added"):
             step = Step(self.mixer, carry.before, x.device, None)

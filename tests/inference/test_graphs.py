@@ -13,6 +13,7 @@ import torch
 
 from hyenakit import layers
 from hyenakit.inference import graphs, stream_tokens
+from hyenakit.models.block import Block
 from tests.models.builders import MIXERS, random_ids, small_model
 from tests.support import relative_error
 
@@ -123,3 +124,12 @@ def test_the_graphs_go_with_their_model():
     del model
     gc.collect()
     assert kept() is None
+
+
+@pytest.mark.parametrize("length", [1, 37])
+def test_a_prompt_in_half_precision_is_read_by_plans(length, monkeypatch):
+    model = small_model(["hyena", "s4d"], mixers=ALL).half()
+    assert error_of_logits(model, random_ids(2, length), 20) < 1e-2
+    if length > 1:
+        monkeypatch.setattr(Block, "_branches", None)
+    assert model.generate(random_ids(2, length), 20).shape == (2, length + 20)

@@ -148,8 +148,7 @@ class Filter(OpCaller):
         row, rows = u.shape[:1], (*u.shape[:2], None)
         shapes = zip(Epoch._fields, (rows, row, row, rows, rows), strict=True)
         past = Epoch(*(step.recall(self, f"{name}{stage}", *shape) for name, shape in shapes))
-        if not history.is_scheduled():
-            check_room(past.seen, u.shape[2], past.inputs.shape[2])
+        check_room(past.seen, u.shape[2], past.inputs.shape[2])
         return past
 
     def _in_an_epoch(self, past: Epoch, u: Tensor, stage: int) -> Epoch:

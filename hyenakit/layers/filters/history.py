@@ -9,9 +9,7 @@ whoever replays it has a `scheduled` graph for each case.
 """
 
 import math
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import cast
 
@@ -21,6 +19,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import MappingKey, tree_leaves_with_path
 
 from hyenakit.layers.padding import is_readable
+from hyenakit.layers.schedule import is_scheduled, starts_an_epoch
 from hyenakit.layers.state import State
 from hyenakit.layers.streaming import read_runs
 from hyenakit.ops.runtime.precision import output_dtype, working_dtype
@@ -30,27 +29,6 @@ Convolution = Callable[[Tensor], partial[Tensor]]
 """Gives `fft_conv` with its `k` and `skip`, for inputs as long as its argument."""
 
 _STEPS_PER_ROOT = 2  # A transform costs more for each number than a direct sum does.
-
-
-class _Schedule(threading.local):
-    starts: bool | None = None
-
-
-_schedule = _Schedule()
-
-
-@contextmanager
-def scheduled(starts: bool) -> Iterator[None]:
-    """Inside, a step starts an epoch or does not. The caller sees to that, and to the room."""
-    _schedule.starts = starts
-    try:
-        yield
-    finally:
-        _schedule.starts = None
-
-
-def is_scheduled() -> bool:
-    return not torch.compiler.is_compiling() and _schedule.starts is not None
 
 
 def epochs_serve(x: Tensor) -> bool:
@@ -76,12 +54,14 @@ def empty_history(batch: int, like: Tensor, size: int) -> Epoch:
 def filled(past: Epoch, more: int) -> Tensor:
     """The inputs, up to `more` past the last. On a GPU all of them, so that one shape serves."""
     on_the_host = past.seen.is_cpu and is_readable(past.seen) and len(past.seen) > 0
-    return past.inputs[..., : int(past.seen.max()) + more] if on_the_host else past.inputs
+    if is_scheduled() or not on_the_host:
+        return past.inputs
+    return past.inputs[..., : int(past.seen.max()) + more]
 
 
 def within_an_epoch(past: Epoch, convolution: Convolution, dtype: torch.dtype) -> Epoch:
     """`past`, or a new epoch for every row if that of any has ended."""
-    if not (_schedule.starts if is_scheduled() else (past.seen >= past.epoch_end).any()):
+    if not (starts_an_epoch() if is_scheduled() else (past.seen >= past.epoch_end).any()):
         return past
     steps = past.future.shape[2]
     inputs = filled(past, steps).to(dtype)
