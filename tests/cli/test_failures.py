@@ -152,7 +152,7 @@ sys.addaudithook(
 )
 runpy.run_module("hyenakit", run_name="__main__")
 """
-    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.getenv("PYTHONPATH", "")])}
     ended = subprocess.run([sys.executable, "-c", script, *TRAIN], env=env, capture_output=True)
     assert (ended.returncode, ended.stderr) == (130, b"hyenakit: interrupted\n")
 
