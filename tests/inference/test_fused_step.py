@@ -156,3 +156,20 @@ def test_a_step_that_the_user_captures_stays_exact_across_epochs(name, batch):
         outputs.append(y.clone())
     outputs.append(stepped(stack, x[:, -2:], state)[0])
     assert relative_error(torch.cat(outputs, 1), exact(stack, x)[:, 3:]) < 1e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [1, 4])
+@pytest.mark.parametrize("prompt", [1023, 2047, 9000])
+def test_attention_steps_over_more_tiles_than_programs(prompt, heads):
+    stack = Stack(128, 1, mixers={"a": partial(layers.Attention, heads=heads)}, pattern=["a"])
+    stack, x = (
+        stack.to(DEVICE).requires_grad_(False),
+        torch.randn(1, prompt + 3, 128, device=DEVICE),
+    )
+    stack.blocks[0].mixer.in_proj.weight.mul_(3)  # Or every key would have a like, tiny share.
+    _, state = stack.advance(x[:, :prompt], stack.init_state(1, prompt + 3))
+    with fused() as used:
+        y, _ = stepped(stack, x[:, prompt:], state)
+    assert "attention_step" in used
+    assert relative_error(y, exact(stack, x)[:, prompt:]) < 1e-5
