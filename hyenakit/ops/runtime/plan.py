@@ -190,7 +190,7 @@ def _turned_like(y: Tensor) -> Tensor:
 
 
 def _is_turned(grad: Tensor | None) -> bool:
-    return grad is not None and grad.stride(-1) > 1
+    return grad is not None and grad.stride(-1) > 1 and grad.movedim(-1, 0).is_contiguous()
 
 
 def _stand_in(x: Tensor) -> Tensor:

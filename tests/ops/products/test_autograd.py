@@ -148,14 +148,16 @@ def test_operators_pass_opcheck(case):
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("rows", [(48,), (3, 16)])
+@pytest.mark.parametrize(
+    ("rows", "place", "copies"), [((48,), 0, 0), ((3, 16), 0, 0), ((3, 15), 1, 1)]
+)
 @cases(only("linear", KERNELS))
-def test_a_column_major_gradient_is_not_copied(case, rows):
+def test_a_transposed_gradient_is_copied_only_if_it_is_no_matrix(case, rows, place, copies):
     inputs = make(case, rows)
     y = run(case, inputs)
-    grad = torch.randn_like(y).movedim(-1, 0).contiguous().movedim(0, -1)
+    grad = torch.randn_like(y).movedim(-1, place).contiguous().movedim(place, -1)
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
         got = gradients(y, inputs, grad)
     copied = [event.input_shapes[0] for event in profiler.events() if event.name == "aten::copy_"]
-    assert not any(math.prod(shape) == grad.numel() for shape in copied)
+    assert sum(math.prod(shape) == grad.numel() for shape in copied) == copies
     assert_matches(y, inputs, grad, got)
