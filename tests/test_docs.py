@@ -74,16 +74,16 @@ def test_layers_inside_a_transformers_model(tmp_path):
     torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-def test_ops(run_examples):
+def test_ops(run_examples, capsys):
     names = run_examples("docs/ops.md")
+    assert capsys.readouterr().out.startswith("modal_conv runs on reference")
     whole, _ = names["ops"].modal_conv(names["u"], names["log_poles"], names["residues"])
     assert relative_error(torch.cat([names["first"], names["second"]], -1), whole) < 1e-5
     assert names["y"].shape == names["u"].shape
 
 
-def test_attention(run_examples, capsys):
+def test_attention(run_examples):
     assert run_examples("docs/attention.md")["out"].shape == (2, 1, 8, 64)
-    assert capsys.readouterr().out.startswith("attention runs on sdpa")
 
 
 def test_swiglu(run_examples):
