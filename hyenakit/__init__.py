@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from hyenakit.layers.state import State
     from hyenakit.models import load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "State",
     "genomics",
