@@ -32,6 +32,7 @@ Mixers:       {mixers}
 
 Keys, with their defaults:
 {keys}"""
+COMPARED = ("val_loss", "val_accuracy")  # What a sweep lists of each run.
 LESS_MEMORY = (
     "lower trainer.micro_batch_size, data.batch_size or data.length, or set "
     "trainer.activation_checkpointing=true. If the model itself is too large, lower "
@@ -83,7 +84,8 @@ def _sweep(arguments: argparse.Namespace) -> None:
     for number, (name, config) in enumerate(jobs, 1):
         print(printable(f"Run {number} of {len(jobs)}: {name}\n"), flush=True)
         try:
-            outcome = f"val_loss {train(config)['val_loss']:.4f}"
+            metrics = train(config)
+            outcome = ", ".join(f"{key} {metrics[key]:.4f}" for key in COMPARED if key in metrics)
         except (DivergedError, InputError) as error:
             errors.append(type(error))
             print(printable(outcome := f"failed: {error}"))

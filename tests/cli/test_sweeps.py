@@ -24,6 +24,13 @@ def test_a_sweep_goes_on_past_a_diverged_run_and_lists_the_results(capsys):
     assert "1 of the 2 runs failed" in err
 
 
+def test_a_sweep_lists_accuracies(capsys):
+    small = ["experiment=induction_head", "data.examples=32", "trainer.max_steps=1", "output=out"]
+    assert main(["train", "-m", *small, "seed=0,1"]) == 0
+    accuracy = json.loads(Path("out/seed=1/metrics.json").read_text())["val_accuracy"]
+    assert capsys.readouterr().out.endswith(f", val_accuracy {accuracy:.4f}\n")
+
+
 @pytest.mark.parametrize(
     ("overrides", "outputs"),
     [

@@ -178,3 +178,22 @@ def test_a_typed_choice_beats_the_keys_of_an_experiment():
     config = compose([*choices, "experiment=mine"], config_dir="conf")
     assert (config.model.pattern, config.trainer.strategy) == (["h3"], "fsdp")
     assert (config.optimizer.name, config.optimizer.lr) == ("muon", 0.5)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warning"),
+    [
+        ("data.label_column=label", "data.label_column has no effect: it is for task=classify"),
+        ("task=masked data.fold=1", "data.fold has no effect"),
+        ("task=regress data.text_column=a", "task=regress reads data.sequence_column"),
+        ("model.depth=2 model.mixers.attention.heads=7", "the mixers are hyena, h3"),
+        ("+model.mixers.own._target_=H3", "model.mixers.own._target_ has no effect"),
+        ("task=classify data.label_column=a data.fold=1", None),
+        ("model.depth=3 model.mixers.attention.heads=2 data.text_column=a", None),
+        ("init_from=a model=h3 model.mixers.attention.heads=2", None),
+        ("experiment=listops model=h3", None),
+    ],
+)
+def test_a_typed_key_that_the_run_will_not_read_is_warned_of(overrides, warning, recwarn):
+    compose(overrides.split())
+    assert [warning in str(given.message) for given in recwarn] == [True] * bool(warning)

@@ -268,3 +268,13 @@ def test_the_splice_experiment_beats_naive_bayes_on_distinct_sequences():
         right.append(np.equal(guesses, list(labels.values())))
     print("right in each fold:", [f"{fold.sum()} of {len(fold)}" for fold in right])
     assert np.concatenate(right).mean() > 0.952
+
+
+@pytest.mark.parametrize(("column", "warned"), [("id", True), ("label", False)])
+def test_a_column_of_names_taken_for_classes_is_warned_of(column, warned):
+    rows = (f"row{number},{s},{richer(s)}\n" for number, s in enumerate(SEQUENCES))
+    Path("rows.csv").write_text("id,sequence,label\n" + "".join(rows))
+    task = task_of("task=classify", "data.path=rows.csv", f"data.label_column={column}")
+    held = len(task.tables.val)
+    expected = f"{held} of the {held} held-out rows have a class that no row to train on has"
+    assert task.describe_data()["warning"].partition(". ")[0] == expected * warned

@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from hyenakit.data.files import local_path
 from hyenakit.errors import InputError
 from hyenakit.training.config import loader
+from hyenakit.training.config.idle import warn_of_idle_keys
 from hyenakit.training.config.schema import Config, escaped, flattened
 
 # Hydra's grammar rejects or rewrites ordinary names, so these values never pass through it.
@@ -56,6 +57,7 @@ def compose_job(overrides: Sequence[str], config_dir: str | None, number: int) -
         *sections, name = key.split(".")
         setattr(reduce(getattr, sections, config), name, text)
     typed = [override.partition("=")[0].lstrip("+~") for override in for_hydra]
+    warn_of_idle_keys(config, [*verbatim, *typed])
     return _remembering_presets(config, ["model.pattern" if k == "model" else k for k in typed])
 
 

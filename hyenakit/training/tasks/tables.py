@@ -60,6 +60,8 @@ def read_tables(config: schema.Data, model: Model, classes: Classes | None = Non
             raise InputError(f"{tables[TRAIN].path} has no row in the split {TRAIN}")
     if not splits[VAL]:
         splits[TRAIN], splits[VAL] = _held_out(splits[TRAIN], config)
+    if classes is not None and not config.label_columns:
+        doubts += _unseen_classes(splits, config)
     notes = {
         "read": "; ".join(map(_summary, tables.values(), read.values())),
         "left out": "; ".join(note for table in tables.values() for note in table.left_out),
@@ -126,6 +128,18 @@ def _held_out(examples: list[Example], config: schema.Data) -> tuple[list[Exampl
             f"{config.val_fraction} leaves {len(train)} rows to train on and {len(val)} to validate"
         )
     return train, val
+
+
+def _unseen_classes(splits: dict[str, list[Example]], config: schema.Data) -> list[str]:
+    """Most often the column holds names, and not labels."""
+    seen, held = {example.label for example in splits[TRAIN]}, splits[VAL] + splits[TEST]
+    if not (count := sum(example.label not in seen for example in held)):
+        return []
+    in_a_bed = " In a BED file without a header, give its number." if config.regions else ""
+    return [
+        f"{count:,} of the {len(held):,} held-out rows have a class that no row to train on has. "
+        f"Is data.label_column={config.label_column} the column of classes?{in_a_bed}"
+    ]
 
 
 def _leaks(splits: dict[str, list[Example]]) -> Iterator[str]:
