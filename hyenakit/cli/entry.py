@@ -60,7 +60,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if arguments.command == "train" and not any(word.startswith("-") for word in rest):
         arguments.overrides += rest  # argparse stops collecting them at an option.
     elif rest:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        advice = "; set a key as in data.path=FILE" * (arguments.command == "train")
+        parser.error(f"unrecognized arguments: {' '.join(rest)}{advice}")
     return arguments
 
 

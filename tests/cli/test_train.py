@@ -67,8 +67,11 @@ def test_odd_paths_and_a_folder_with_binary_files_train(tmp_path, monkeypatch, c
         ("data.tokenizer=text.txt", "text.txt is truncated or is not a tokenizer.json"),
         ("data.tokenizer=.", "Is a directory"),
         ("text.txt", "expected key=value"),
-        ("data.lenght=8", "unknown key 'data.lenght'"),
-        ("+trainer.epochs=8", "unknown key 'trainer.epochs'"),
+        ("data.lenght=8", "unknown key 'data.lenght'; did you mean data.length?"),
+        ("lr=0.1", "unknown key 'lr'; did you mean optimizer.lr?"),
+        ("trainer.depth=1", "did you mean model.depth?"),
+        ("+trainer.epochs=8", "unknown key 'trainer.epochs'; `hyenakit train --help`"),
+        ("data=books/a.txt", "write data.path=FILE"),
         ("model=mamba", "unknown model 'mamba'; choose from h3, hybrid"),
         ("model=3", "must be a string"),
         ("experiment=moby", "unknown experiment 'moby'"),
@@ -121,6 +124,12 @@ def test_bad_input_gets_a_short_error_and_no_folder(overrides, message, monkeypa
     assert len(err) < 400
     assert not out
     assert not Path("out").exists()
+
+
+def test_a_key_typed_as_a_flag_is_shown_its_form(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--data.path", "text.txt"])
+    assert "set a key as in data.path=FILE" in capsys.readouterr().err
 
 
 def test_an_experiment_asks_for_the_file_it_needs(capsys):

@@ -228,6 +228,16 @@ def test_a_damaged_foreign_or_newer_folder_says_so(tmp_path, damage, message):
         hyenakit.load(tmp_path)
 
 
+@pytest.mark.parametrize("inner", ["", "model"])
+def test_a_stopped_run_says_how_to_get_its_model(tmp_path, inner):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/last.ckpt").touch()
+    with pytest.raises(FileNotFoundError, match=r"has not finished\. Repeat its command"):
+        hyenakit.load(tmp_path / inner)
+    small_model(["se"]).save(tmp_path / inner)
+    assert hyenakit.load(tmp_path / inner).backbone.pattern[0] == "se"
+
+
 def test_a_wrong_path_says_what_is_missing(tmp_path):
     small_model(["se"]).save(tmp_path / "model")
     with pytest.raises(FileNotFoundError, match="does not exist"):

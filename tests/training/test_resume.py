@@ -184,6 +184,8 @@ def test_a_finished_run_is_left_as_it_is(capsys):
         with pytest.raises(InputError, match="cannot resume the run in out") as refused:
             run(*same, override)
         assert difference in str(refused.value)
+    with pytest.raises(InputError, match=r"out: model.pattern was [^;]*\['s4d'\]\. Repeat"):
+        run(*ONE_BLOCK, "data.path=moved.txt", "model.pattern=[s4d]")
     assert snapshot() == before
 
     assert run(*same, "trainer.max_steps=3", "optimizer.lr=0.1")["step"] == 3

@@ -3,7 +3,10 @@
 from lightning_utilities.core.imports import RequirementCache
 
 if not RequirementCache("transformers>=5.27"):
-    raise ImportError("this needs transformers 5.27 or later: pip install 'hyenakit[transformers]'")
+    raise ImportError(
+        "this needs transformers 5.27 or later; run pip install '.[transformers]' in hyenakit's "
+        "folder, or pip install -U transformers accelerate"
+    )
 
 from transformers import AutoConfig, AutoModelForCausalLM
 

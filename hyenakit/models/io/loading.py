@@ -18,6 +18,7 @@ from hyenakit.models.io.building import Ffn, build, has_only_our_layers
 from hyenakit.models.io.files import CONFIG, TOKENIZER, WEIGHTS, read_json
 from hyenakit.models.io.saving import (
     FORMAT,
+    RUN_CHECKPOINT,
     is_from_transformers,
     read_config,
     settings_in,
@@ -121,6 +122,13 @@ def _json_tokenizer(folder: Path, config: dict[str, Any]) -> JsonTokenizer | Non
 
 
 def _required(folder: Path, name: str) -> Path:
+    run = folder.parent if folder.name == "model" else folder
+    unfinished = (run / RUN_CHECKPOINT).exists() and not (run / "model").exists()
+    if unfinished and not (folder / name).exists():
+        raise FileNotFoundError(
+            f"no model at {folder}: the run in {run} has not finished. Repeat its command; with "
+            "trainer.max_steps set to the saved step, that saves the model as it is now"
+        )
     if not folder.exists():
         raise FileNotFoundError(f"no model at {folder}: it does not exist")
     if not (folder / name).is_file():

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 FORMAT, FORMAT_VERSION = "hyenakit", 2
 CHECKPOINT_FORMAT = "hyenakit-checkpoint"  # That of a run, which `load` is sometimes handed.
+RUN_CHECKPOINT = "checkpoints/last.ckpt"
 # The keys of config.json that are not settings.
 ABOUT = ("format", "format_version", "model_type", "max_position_embeddings", "ties", "settings")
 

@@ -13,10 +13,10 @@ from typing import Any
 from hyenakit.atomic import remove_partial, replacing
 from hyenakit.data.files import RUN_MARK, local_path
 from hyenakit.errors import InputError
-from hyenakit.models.io.saving import read_json
+from hyenakit.models.io.saving import RUN_CHECKPOINT, read_json
 from hyenakit.models.model import Model
 
-CHECKPOINT, LOCK = "checkpoints/last.ckpt", RUN_MARK
+CHECKPOINT, LOCK = RUN_CHECKPOINT, RUN_MARK
 
 
 @dataclass(frozen=True)

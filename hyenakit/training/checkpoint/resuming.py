@@ -72,10 +72,12 @@ def check_continues(saved: Checkpoint, now: dict[str, Any], task: Task, start: S
         before["data.format"] = now["data.format"]  # Any that gives the same tokens will do.
     if has_moved(saved, start):
         before["init_from"] = now["init_from"]
+    # Another pattern has other mixers, whose keys would bury the cause.
+    implied = () if before.get("model.pattern") == now.get("model.pattern") else ("model.mixers.",)
     changes = [
         f"{key} was {before.get(key, 'unset')} and is now {now.get(key, 'unset')}"
         for key in before | now
-        if before.get(key) != now.get(key)
+        if before.get(key) != now.get(key) and not key.startswith(implied)
     ]
     steps = task.config.trainer.max_steps
     obstacles = [change for change in changes if not _is_free(change)]

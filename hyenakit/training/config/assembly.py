@@ -38,7 +38,11 @@ def fit_to_run(model: Model, config: schema.Config) -> Model:
         raise InputError(str(error)) from error
     limit = model.backbone.max_length
     if limit is not None and config.data.length > limit:
-        raise InputError(f"data.length={config.data.length} is past a mixer's max_length={limit}")
+        source = f", which {config.init_from} was built with" if config.init_from else ""
+        raise InputError(
+            f"data.length={config.data.length} is past a mixer's max_length={limit}{source}; "
+            f"set data.length={limit} or less"
+        )
     return model
 
 

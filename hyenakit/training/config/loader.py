@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING, fields
+from difflib import get_close_matches
 from importlib.resources import files
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -25,7 +26,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from hyenakit.data.files import local_path
 from hyenakit.errors import InputError
-from hyenakit.training.config.schema import Model
+from hyenakit.training.config.schema import Model, key_names
 
 CONFIGS = "hyenakit.configs"
 ConfigStore.instance().store(
@@ -100,6 +101,8 @@ def explained() -> Iterator[None]:
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         choices = f"; choose from {', '.join(error.options)}" if error.options else ""
+        if group.partition("/")[0] == "data":
+            choices += ". To train on a file, write data.path=FILE"
         raise InputError(f"unknown {group or 'config'} {name!r}{choices}") from error
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         for cause in (error, error.__cause__):
@@ -110,12 +113,15 @@ def explained() -> Iterator[None]:
 
 def _unknown_key(key: str) -> InputError:
     advice = "`hyenakit train --help` lists the keys"
+    by_last_part = {name.rpartition(".")[2]: name for name in key_names()}
     if key.startswith(("model.mixers.", "model.ffn.")):
         advice = f"to add a layer or a keyword that the preset lacks, write +{key}"
     elif key in ("callbacks", "logger", "loggers", "trainer.logger"):
         advice = "write trainer.callbacks.NAME._target_=CLASS, or likewise under trainer.loggers"
     elif key == "experiment":
         advice = "an experiment's file must start with the line `# @package _global_`"
+    elif close := get_close_matches(key.rpartition(".")[2], by_last_part, n=1, cutoff=0.75):
+        advice = f"did you mean {by_last_part[close[0]]}? {advice}"
     return InputError(f"unknown key '{key}'; {advice}")
 
 

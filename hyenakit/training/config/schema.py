@@ -155,6 +155,15 @@ def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any
             yield name, value, declared
 
 
+def key_names(section: Any = Config, prefix: str = "") -> Iterator[str]:
+    """The dotted name of each key, without a config to hand."""
+    for declared in fields(section):
+        if is_dataclass(declared.type):
+            yield from key_names(declared.type, f"{prefix}{declared.name}.")
+        elif declared.metadata:
+            yield prefix + declared.name
+
+
 def flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """The dotted name and value of everything in a key that may hold nested dicts."""
     if isinstance(value, dict):

@@ -74,6 +74,6 @@ class SaveBeforeStopping(Callback):
         if number := int(anyone):
             self.save(trainer)
             if trainer.is_global_zero:
-                step = trainer.global_step
-                print(f"stopped and saved at step {step}; the same output resumes", file=sys.stderr)
+                saved = f"stopped and saved at step {trainer.global_step}"
+                print(f"{saved}; the same command and output resume it", file=sys.stderr)
             raise SystemExit(128 + number)

@@ -52,7 +52,8 @@ def read_torch(path: Path, device: torch.device | str = "cpu") -> dict[str, Any]
         raise InputError(f"{path} is not a state dict")
     if checkpoint.get("format") == CHECKPOINT_FORMAT:
         raise InputError(
-            f"{path} is a run's checkpoint, not a model. To finish the run here and save its "
-            f"model, repeat its command with trainer.max_steps={checkpoint.get('step')}"
+            f"{path} is a run's checkpoint; its model is the folder `model` beside `checkpoints`. "
+            "To finish a stopped run here and save that, repeat its command with "
+            f"trainer.max_steps={checkpoint.get('step')}"
         )
     return checkpoint
