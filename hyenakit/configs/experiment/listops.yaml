@@ -27,7 +27,7 @@ trainer:
   val_batches: 63 # All 2,000 expressions.
   keep_best: true
 optimizer:
-  lr: 0.003
+  lr: 0.01
   betas: [0.9, 0.999]
   weight_decay: 0.05
   warmup_fraction: 0.1
