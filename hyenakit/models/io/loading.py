@@ -122,22 +122,25 @@ def _json_tokenizer(folder: Path, config: dict[str, Any]) -> JsonTokenizer | Non
 
 
 def _required(folder: Path, name: str) -> Path:
+    if not (folder / name).is_file():
+        raise FileNotFoundError(f"no model at {folder}: {_why_missing(folder, name)}")
+    return folder / name
+
+
+def _why_missing(folder: Path, name: str) -> str:
     run = folder.parent if folder.name == "model" else folder
-    unfinished = (run / RUN_CHECKPOINT).exists() and not (run / "model").exists()
-    if unfinished and not (folder / name).exists():
-        raise FileNotFoundError(
-            f"no model at {folder}: the run in {run} has not finished. Repeat its command; with "
+    if (run / RUN_CHECKPOINT).exists() and not (run / "model").exists():
+        return (
+            f"the run in {run} has not finished. Repeat its command; with "
             "trainer.max_steps set to the saved step, that saves the model as it is now"
         )
     if not folder.exists():
-        raise FileNotFoundError(f"no model at {folder}: it does not exist")
-    if not (folder / name).is_file():
-        inner = [path for path in (folder / "model", folder / "model.pt") if path.exists()]
-        hint = f"; did you mean {inner[0]}?" if inner else ""
-        if (folder / "adapter_config.json").exists():
-            hint = "; it holds a peft adapter, so merge that into its model and save the result"
-        raise FileNotFoundError(f"no model at {folder}: {name} is missing{hint}")
-    return folder / name
+        return "it does not exist"
+    inner = [path for path in (folder / "model", folder / "model.pt") if path.exists()]
+    hint = f"; did you mean {inner[0]}?" if inner else ""
+    if (folder / "adapter_config.json").exists():
+        hint = "; it holds a peft adapter, so merge that into its model and save the result"
+    return f"{name} is missing{hint}"
 
 
 def _check_unused(source: str, **arguments: Any) -> None:

@@ -16,7 +16,7 @@ from hyenakit.errors import InputError
 from hyenakit.models.io.saving import RUN_CHECKPOINT, read_json
 from hyenakit.models.model import Model
 
-CHECKPOINT, LOCK = RUN_CHECKPOINT, RUN_MARK
+LOCK = RUN_MARK
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Output:
 
     @property
     def last(self) -> Path:
-        return self.folder / CHECKPOINT
+        return self.folder / RUN_CHECKPOINT
 
     @property
     def best(self) -> Path:
@@ -84,14 +84,14 @@ def claim(output: str | None, lock: bool) -> Iterator[Output]:
 
 
 def _refuse_to_overwrite(folder: Path) -> None:
-    if (folder / CHECKPOINT).exists():
+    if (folder / RUN_CHECKPOINT).exists():
         return
     for name in ("model", "metrics.json", "logs"):
         # A run that ended before its first checkpoint leaves logs and a lock, and starts again.
         if (folder / name).exists() and not (name == "logs" and (folder / LOCK).exists()):
             raise InputError(
                 f"{folder} already holds a run or its like ({name} exists), with no "
-                f"{CHECKPOINT} to resume from; choose another output"
+                f"{RUN_CHECKPOINT} to resume from; choose another output"
             )
 
 

@@ -8,6 +8,16 @@ from hyenakit.training.config.schema import Config
 FOR_LABELS = ("data.sequence_column", "data.label_column", "data.header", "data.fold")
 
 
+def warn_of_hydras_keys(overrides: list[str]) -> None:
+    for override in overrides:
+        if not override.lstrip("+").startswith(("hydra.searchpath", "hydra.job.config.")):
+            warnings.warn(
+                f"{override} has no effect. A run's folder is `output`; for Hydra's launchers and "
+                "sweepers, call train from a @hydra.main of your own",
+                stacklevel=1,
+            )
+
+
 def warn_of_idle_keys(config: Config, typed: Iterable[str]) -> None:
     for key in typed:
         if reason := _why_idle(config, key):

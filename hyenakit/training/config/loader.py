@@ -5,7 +5,6 @@ changes that app's version base. So this makes the loader that they would make.
 """
 
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING, fields
@@ -26,6 +25,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from hyenakit.data.files import local_path
 from hyenakit.errors import InputError
+from hyenakit.training.config.idle import warn_of_hydras_keys
 from hyenakit.training.config.schema import Model, key_names
 
 CONFIGS = "hyenakit.configs"
@@ -70,7 +70,7 @@ def composed(
     with config_loader(config_dir) as loader:
         config = loader.load_configuration("train", overrides, RunMode.RUN)
         config.hydra.job.num, config.hydra.job.id = number, str(number)
-        _warn_of_idle_keys(config.hydra.overrides.hydra)
+        warn_of_hydras_keys(config.hydra.overrides.hydra)
         if HydraConfig.initialized():
             yield config
             return
@@ -80,16 +80,6 @@ def composed(
             yield config
         finally:
             HydraConfig.instance().cfg = None
-
-
-def _warn_of_idle_keys(overrides: list[str]) -> None:
-    for override in overrides:
-        if not override.lstrip("+").startswith(("hydra.searchpath", "hydra.job.config.")):
-            warnings.warn(
-                f"{override} has no effect. A run's folder is `output`; for Hydra's launchers and "
-                "sweepers, call train from a @hydra.main of your own",
-                stacklevel=1,
-            )
 
 
 @contextmanager
