@@ -83,7 +83,10 @@ def test_ops(run_examples, capsys):
 
 
 def test_attention(run_examples):
-    assert run_examples("docs/attention.md")["out"].shape == (2, 1, 8, 64)
+    names = run_examples("docs/attention.md")
+    assert names["out"].shape == (2, 1, 8, 64)
+    explanation = names["ops"].explain("attention", *(names[x] for x in "qkv"), causal=True)
+    assert str(explanation).startswith("attention runs on sdpa")
 
 
 def test_swiglu(run_examples):
