@@ -1,10 +1,13 @@
 """What `fir_conv` alone has: its numbers of taps, its bias and its history."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hyenakit.ops.fir_conv.tunings import division
 from tests.ops.convolutions import (
     BATCH,
     CHANNELS,
@@ -46,6 +49,19 @@ def test_ragged_lengths_shorter_and_longer_than_the_filter(backend, taps, length
 @slow_on_a_cpu
 def test_rows_split_over_several_programs(backend, batch, length, taps):
     check(OP, backend, make(OP, backend.dtype, batch, 2, length, taps=taps))
+
+
+@first_dtype
+@pytest.mark.parametrize("length", [5200, 8192])
+def test_a_batch_that_does_not_divide_a_tile(backend, length):
+    check(OP, backend, make(OP, backend.dtype, 7, 2, length, taps=7))
+
+
+def test_no_length_leaves_a_program_nearly_idle():
+    for chunks in range(1, 257):
+        programs, steps = division((7, 1024, 64 * chunks), 64, torch.device("cpu"))
+        assert programs * 64 >= 7 * math.ceil(chunks / steps)
+        assert programs * steps <= math.ceil(7 * chunks / 64) + 1
 
 
 @first_dtype

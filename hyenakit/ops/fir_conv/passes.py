@@ -6,15 +6,12 @@ import torch
 from torch import Tensor
 
 from hyenakit.ops.device.signals import signals
-from hyenakit.ops.device.toeplitz import CHUNK
 from hyenakit.ops.fir_conv import kernels
 from hyenakit.ops.fir_conv.kernels import Filter
-from hyenakit.ops.fir_conv.tunings import blocks_for, tile_for
-from hyenakit.ops.runtime.cards import card, ceil_div, steps_per_program
+from hyenakit.ops.fir_conv.tunings import blocks_for, division, tile_for
+from hyenakit.ops.runtime.cards import card
 from hyenakit.ops.runtime.launch import launch
 from hyenakit.ops.runtime.packing.windows import Chunks, slots
-
-_FEWEST_STEPS = 16
 
 
 def forward(weights: Filter, chunks: Chunks | None, **io: Any) -> None:
@@ -42,13 +39,7 @@ def _arguments(
     (batch, channels, length), taps = u.shape, weights.k.shape[1]
     blocks = blocks_for(taps)
     rows, tuning = tile_for(blocks, length, card(u.device), backward)
-    whole = ceil_div(length, CHUNK.value)
-    most_steps = steps_per_program(ceil_div(batch * whole, rows), channels, _FEWEST_STEPS, u.device)
-    stretches = ceil_div(whole, most_steps)  # Of each sample.
-    steps = ceil_div(whole, max(stretches, 1))
+    parts, steps = division(u.shape, rows, u.device)
     sizes = {"batch": batch, "channels": channels, "length": length, "taps": taps, "steps": steps}
     sizes |= {"ROWS": rows, "BLOCKS": blocks, "slots": slots(chunks)}
-    return ceil_div(batch * stretches, rows), {
-        "chunks": chunks,
-        "weights": weights,
-    } | sizes | tuning.options()
+    return parts, {"chunks": chunks, "weights": weights} | sizes | tuning.options()
