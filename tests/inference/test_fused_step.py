@@ -70,6 +70,8 @@ def _short_epochs_and_tiles(monkeypatch):
         monkeypatch.setattr(history, "_STEPS_PER_ROOT", 0.07)
         monkeypatch.setattr(tunings, "EPOCH_TILE", 2)
         monkeypatch.setattr(tunings, "attention", lambda *_: (2, 2))
+        monkeypatch.setattr(tunings, "_most_splits", lambda *_: 3)
+        monkeypatch.setattr(tunings, "_MERGED_TILE", 16)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -39,9 +39,11 @@ def _head(start: tl.tensor, channels: tl.tensor, HEAD: tl.constexpr) -> tl.tenso
 def _tile(
     cache: Cache, rows: tl.tensor, inside: tl.tensor, HEAD: tl.constexpr, SPAN: tl.constexpr
 ) -> tl.tuple:
+    """Like the weights, it is not read again in this step, so it should be the first out of L2."""
     channels = tl.arange(0, SPAN)[None, :]
     at, inside = rows + channels, inside & (channels < HEAD)
-    return tl.load(cache[0] + at, inside, 0.0), tl.load(cache[1] + at, inside, 0.0)
+    keys = tl.load(cache[0] + at, inside, 0.0, eviction_policy="evict_first")
+    return keys, tl.load(cache[1] + at, inside, 0.0, eviction_policy="evict_first")
 
 
 @triton.jit(do_not_specialize=["size", "splits"])
@@ -127,19 +129,22 @@ def merge(
     HEAD: tl.constexpr,
     SPAN: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A program takes one head."""
-    sample, head = (tl.program_id(0) // HEADS).to(tl.int64), tl.program_id(0) % HEADS
-    split, channels = tl.arange(0, MOST_SPLITS)[:, None], tl.arange(0, SPAN)[None, :]
+    """A program takes COLUMNS channels of one head: so few that one warp holds them."""
+    row, piece = tl.program_id(0) // (SPAN // COLUMNS), tl.program_id(0) % (SPAN // COLUMNS)
+    sample, head = (row // HEADS).to(tl.int64), row % HEADS
+    split = tl.arange(0, MOST_SPLITS)[:, None]
+    channels = piece * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     part, used = parts + ((sample * splits + split) * HEADS + head) * (2 * SPAN), split < splits
     wait_for_input(OVERLAP)
 
     before, totals = tl.load(seen + sample), tl.load(part + channels, used, 0.0)
     peaks, masses = tl.load(part + SPAN, used, _NO_SCORE), tl.load(part + SPAN + 1, used, 0.0)
-    shares = tl.exp(peaks - tl.max(peaks))
-    mean = tl.sum(shares * totals, 0, keep_dims=True) / tl.sum(shares * masses)
+    shares = tl.exp(peaks - tl.max(peaks, 0, keep_dims=True))
+    mean = tl.sum(shares * totals, 0, keep_dims=True) / tl.sum(shares * masses, 0, keep_dims=True)
     tl.store(y + (sample * HEADS + head) * HEAD + channels, mean, channels < HEAD)
-    tl.store(new_seen + sample, before + 1, head == 0)
+    tl.store(new_seen + sample, before + 1, tl.program_id(0) % (HEADS * SPAN // COLUMNS) == 0)
     if room is not None:
         tl.device_assert(before < room, "the sequence has outgrown the max_length of its state")

@@ -162,7 +162,7 @@ def attention_step(
     parts = qkv.new_empty(batch, splits, heads, 2 * span, dtype=torch.float32)
     y, seen = qkv.new_empty(batch, 1, heads * head_dim, dtype=dtype), torch.empty_like(cache.seen)
     shared = {"HEADS": heads, "HEAD": head_dim, "SPAN": span, **tunings.overlap(device)}
-    shared["num_warps"] = tunings.ATTENTION_WARPS
+    merging = tunings.merging(batch * heads, head_dim, device)
     launch(
         attend,
         batch * splits * heads,
@@ -172,16 +172,16 @@ def attention_step(
         SCALE=rotary and float(rotary.scale),
         KV_HEADS=kv_heads,
         BLOCK=block,
+        num_warps=tunings.ATTENTION_WARPS,
         **shared,
     )
     launch(
         merge,
-        batch * heads,
+        batch * heads * span // merging["COLUMNS"],
         device,
         *(parts, cache.seen, y, seen, None if windowed else size, splits),
-        MOST_SPLITS=tunings.MOST_SPLITS,
         sanitize_overflow=False,
-        **shared,
+        **shared | merging,
     )
     increment_version([cache.keys, cache.values])
     return y, cache.keys, cache.values, seen

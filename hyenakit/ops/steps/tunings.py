@@ -7,12 +7,12 @@ import torch
 from hyenakit.ops.runtime import triton_support
 from hyenakit.ops.runtime.cards import card, ceil_div
 
-MOST_FEATURES, WIDEST_HEAD, MOST_SPLITS = 32768, 256, 32
+MOST_FEATURES, WIDEST_HEAD = 32768, 256
 EPOCH_TILE = 512  # The lags that a program sums at once.
 _STATE_TILE, _MOST_SAMPLES = 1024, 32  # For one warp of `filter_step`.
 _MOST_KEY_READS = 2**26  # In numbers.
-_KEY_TILE = 2048
-_ATTENDING_PER_PROCESSOR = 16
+_KEY_TILE, _MERGED_TILE = 2048, 256
+_ATTENDING_PER_PROCESSOR, _MOST_SPLITS = 16, 64
 ATTENTION_WARPS = 2
 
 
@@ -59,5 +59,15 @@ def mixer(features: int) -> dict[str, Any]:
 def attention(rows: int, size: int, head_dim: int, device: torch.device) -> tuple[int, int]:
     """The keys in a tile, and the programs for each of the `rows` heads in a batch."""
     block = min(_KEY_TILE // padded(head_dim), 128)
-    enough = ceil_div(card(device).processors * _ATTENDING_PER_PROCESSOR, rows)
-    return block, min(ceil_div(size, block), enough, MOST_SPLITS)
+    return block, min(ceil_div(size, block), _most_splits(rows, device))
+
+
+def merging(rows: int, head_dim: int, device: torch.device) -> dict[str, int]:
+    """For a cache of any size, so that a longer one compiles nothing."""
+    splits = padded(_most_splits(rows, device))
+    columns = min(_MERGED_TILE // splits, padded(head_dim))
+    return {"MOST_SPLITS": splits, "COLUMNS": columns, "num_warps": 1}
+
+
+def _most_splits(rows: int, device: torch.device) -> int:
+    return min(ceil_div(card(device).processors * _ATTENDING_PER_PROCESSOR, rows), _MOST_SPLITS)
