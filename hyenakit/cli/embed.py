@@ -38,7 +38,7 @@ def register(commands: Any) -> None:
         "--pool",
         choices=[*POOLS, "none"],
         default="mean",
-        help="the mean of a record's tokens (default), its last, or a row for every token",
+        help="the mean of a record's tokens (default), their last or max, or a row for each",
     )
     parser.add_argument(
         "--layer",

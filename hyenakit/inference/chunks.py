@@ -5,6 +5,7 @@ Throughout, `layer` is that of `embed`: the block whose residual stream to give,
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import reduce
 from itertools import chain, pairwise, starmap
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,7 @@ TOKENS_IN_A_CHUNK = 2**16
 ROUND, TOKENS_WORTH_A_CUT = 64, 2**13
 LOGITS_AT_ONCE = 2**25
 STATE_BYTES = 2**30  # The most that all blocks keep at once, if one at a time would take less.
-POOLS = ("mean", "last")
+POOLS = ("mean", "last", "max")
 
 Ids = Tensor | np.ndarray
 """An array may be memory-mapped: it goes to the device a chunk at a time."""
@@ -188,15 +189,19 @@ def log_probabilities(head: nn.Module, vocab_size: int, x: Tensor, targets: Tens
 
 def check_pool(pool: str) -> None:
     if pool not in POOLS:
-        raise ValueError(f"pool must be 'mean' or 'last', got {pool!r}")
+        raise ValueError(f"pool must be 'mean', 'last' or 'max', got {pool!r}")
 
 
 def pooled(pieces: Pieces, mask: Tensor | None, pool: str) -> Tensor:
-    """The float32 mean of each row's real features, or the last of them.
+    """The float32 mean of each row's real features, the last of them, or each one's greatest.
 
     Padding holds zeros, and a row of nothing else gives zeros.
     """
     check_pool(pool)
+    if pool == "max":
+        peaks = (_peak(x, None if mask is None else mask[:, here]) for here, x in pieces)
+        peak = reduce(torch.maximum, peaks).float()
+        return peak.masked_fill(peak.isneginf(), 0)
     kept, seen = torch.zeros(()), torch.zeros((), dtype=torch.int64)
     for here, x in pieces:
         real = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask[:, here]
@@ -208,3 +213,9 @@ def pooled(pieces: Pieces, mask: Tensor | None, pool: str) -> Tensor:
             kept = torch.where(counts > 0, (x * last[..., None]).sum(1).float(), kept)
         seen = seen + counts
     return kept / seen.clamp(min=1) if pool == "mean" else kept
+
+
+def _peak(x: Tensor, real: Tensor | None) -> Tensor:
+    if not x.shape[1]:
+        return x.sum(1) - torch.inf
+    return (x if real is None else x.masked_fill(~real[..., None], -torch.inf)).amax(1)

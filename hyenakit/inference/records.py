@@ -115,7 +115,7 @@ def embed_records(
     window: int | None = None,
     progress: Progress = None,
 ) -> Iterator[Tensor]:
-    """Each record's float32 (d_model,) vector, on the CPU: its tokens' "mean", or its "last".
+    """Each record's float32 (d_model,) vector, on the CPU: its tokens' "mean", "last" or "max".
 
     `layer` is as in `model.embed`, and the rest as in `score_records`.
     """
@@ -129,10 +129,11 @@ def embed_records(
         return chunks.pooled([(slice(None), x.where(real[..., None], 0))], real, pool).cpu()
 
     for results in _by_record(_run(model, records, vectors, window, layer, progress)):
-        mean = torch.zeros((), dtype=torch.float64)
+        mean, peak = torch.zeros((), dtype=torch.float64), torch.tensor(-torch.inf)
         for span, vector in results:
             mean = mean + vector.double() * (span.length / len(span.tokens))
-        yield mean.float() if pool == "mean" else vector
+            peak = peak.maximum(vector)
+        yield {"mean": mean.float(), "last": vector, "max": peak}[pool]
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from hyenakit.ops.runtime.precision import autocast_disabled
 class SequenceClassifier(Model):
     """A backbone, its features pooled over each sequence, and a linear head.
 
-    The `outputs` are logits of classes or predicted values. `pool` is "mean" or "last".
+    The `outputs` are logits of classes or predicted values. `pool` is "mean", "last" or "max".
     These are saved with the model if you assign them: `tokenizer`; `classes`, a name for each
     logit; `multilabel`, if each class is a yes or no of its own; and `value_names`, for values.
     """

@@ -40,8 +40,8 @@ class Model(nn.Module):
     ) -> Tensor:
         """The backbone's features: (batch, length, d_model), and zero at padding.
 
-        With `pool="mean"` or `"last"`, one float32 vector for each row's real tokens. With
-        `layer`, the residual stream after that block, counted from 0 or back from -1.
+        With a `pool` of "mean", "last" or "max", one float32 vector for each row's real tokens.
+        With `layer`, the residual stream after that block, counted from 0 or back from -1.
         """
         mask = self._checked(ids, mask, needs_tokens_to=None if pool is None else "pool")
         results = []

@@ -16,7 +16,7 @@ from hyenakit.data.terminal import printable
 from hyenakit.inference import chunks
 from hyenakit.models.tokenizer import JsonTokenizer
 from tests.data.samples import WORDS, write_json_lines, write_tokenizer
-from tests.models.builders import small_model, word_tokenizer
+from tests.models.builders import POOLED, small_model, word_tokenizer
 from tests.support import DEVICE, PeakMemory, shared
 
 # With chunks of 16 tokens, the first three share a batch and the fourth is streamed.
@@ -127,14 +127,14 @@ def test_names_stay_text_on_one_line(command):
 
 
 @pytest.mark.parametrize(
-    ("pool", "causal"), [("mean", True), ("last", True), ("none", True), ("mean", False)]
+    ("pool", "causal"), [*((pool, True) for pool in (*POOLED, "none")), ("mean", False)]
 )
 def test_embed_saves_what_each_record_gives_alone(command, pool, causal):
     if not causal:
         small_model(["hyena"], mixers=BIDIRECTIONAL).save("model")
     out = command("embed", "model", "a.fa", "-o", "out.npy", "--pool", pool)
     assert table(out) == [["name", "tokens"], *([k, str(len(v))] for k, v in RECORDS.items())]
-    rows = {"mean": lambda x: x.mean(0, True), "last": lambda x: x[-1:], "none": lambda x: x}[pool]
+    rows = (lambda x: x) if pool == "none" else lambda x: POOLED[pool](x)[None]
     backbone = exact().backbone
     want = torch.cat([rows(backbone(as_ids(text))[0]) for text in RECORDS.values()])
     got = torch.from_numpy(np.load("out.npy"))

@@ -10,7 +10,7 @@ from hyenakit import layers
 from hyenakit.inference import Sampler, chunks, stream_tokens
 from hyenakit.inference.sampling import in_bulk
 from hyenakit.models import SequenceClassifier
-from tests.models.builders import MIXERS, RunningMean, random_ids, small_model
+from tests.models.builders import MIXERS, POOLED, RunningMean, random_ids, small_model
 from tests.support import DEVICE, relative_error
 
 OWN = {"own": RunningMean, **MIXERS}
@@ -147,9 +147,8 @@ def test_scores_and_features_are_those_of_each_row_alone(pattern, chunk, monkeyp
     monkeypatch.setattr(chunks, "LOGITS_AT_ONCE", 5 * 256)
     model, (ids, mask) = small_model(PATTERNS[pattern], mixers=OWN), padded(random_ids(3, 9))
     scores = model.score(ids, mask=mask, chunk=chunk)
-    x, mean, last = (
-        model.embed(ids, mask=mask, chunk=chunk, pool=p) for p in (None, *chunks.POOLS)
-    )
+    x = model.embed(ids, mask=mask, chunk=chunk)
+    vectors = {pool: model.embed(ids, mask=mask, chunk=chunk, pool=pool) for pool in POOLED}
     scored = mask[:, :-1] & mask[:, 1:]
     assert not scores[~scored].any()
     assert not x[~mask].any()
@@ -159,8 +158,8 @@ def test_scores_and_features_are_those_of_each_row_alone(pattern, chunk, monkeyp
         assert relative_error(scores[row, scored[row]], want) < 1e-4
         want = model.backbone(alone[None])[0]
         assert relative_error(x[row, mask[row]], want) < 1e-4
-        assert relative_error(mean[row], want.mean(0)) < 1e-4
-        assert relative_error(last[row], want[-1]) < 1e-4
+        for pool, pooled in POOLED.items():
+            assert relative_error(vectors[pool][row], pooled(want)) < 1e-4
 
 
 @pytest.mark.parametrize("chunk", [None, 1, 4])

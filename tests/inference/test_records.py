@@ -10,7 +10,7 @@ import torch
 
 from hyenakit import layers
 from hyenakit.inference import chunks, embed_records, record_features, records, score_records
-from tests.models.builders import small_model
+from tests.models.builders import POOLED, small_model
 from tests.support import DEVICE, relative_error
 
 TEXTS = ["ab", "GATTACA" * 6, "x", "hello", "sixteen letters.", "abc", "TTG" * 3]
@@ -50,9 +50,9 @@ def test_features_and_vectors_come_in_order(causal, layer):
     model = small_model(["a", "a"], mixers={"a": partial(layers.Attention, heads=2, causal=causal)})
     wide = deepcopy(model.backbone).double()
     want = [wide(as_ids(text)[None], layer=layer)[0] for text in TEXTS]
-    for pool, rows in {"mean": [x.mean(0) for x in want], "last": [x[-1] for x in want]}.items():
+    for pool, pooled in POOLED.items():
         got = torch.stack(list(embed_records(model, TEXTS, pool=pool, layer=layer)))
-        assert relative_error(got, torch.stack(rows)) < 1e-5
+        assert relative_error(got, torch.stack([pooled(x) for x in want])) < 1e-5
     pieces = list(record_features(model, TEXTS, layer=layer))
     assert relative_error(torch.cat([piece.x for piece in pieces]), torch.cat(want)) < 1e-5
     assert all(relative_error(x, want[r][start:][: len(x)]) < 1e-5 for r, start, x in pieces)
@@ -93,7 +93,7 @@ def test_a_record_may_be_text_a_list_an_array_or_a_tensor():
         (["a" * 13], {}, "13 tokens, past the model's max_length=12; pass window=12"),
         (["a", ""], {}, "record 1 has no tokens to pool"),
         (["a"], {"window": 0}, "window must be at least 1"),
-        (["a"], {"pool": "max"}, "pool must be"),
+        (["a"], {"pool": "median"}, "pool must be"),
     ],
 )
 def test_bad_records_are_named(given, options, message):

@@ -10,6 +10,7 @@ from hyenakit import layers
 from hyenakit.models import JsonTokenizer, LanguageModel
 from tests.support import DEVICE
 
+POOLED = {"mean": lambda x: x.mean(0), "last": lambda x: x[-1], "max": lambda x: x.amax(0)}
 MIXERS = {
     "h3": partial(layers.H3, d_state=4, head_dim=2),
     "s4d": partial(layers.S4D, d_state=4),

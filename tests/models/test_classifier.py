@@ -3,13 +3,13 @@ import torch
 
 import hyenakit
 from hyenakit.models import SequenceClassifier
-from tests.models.builders import random_ids, small_model, word_tokenizer
+from tests.models.builders import POOLED, random_ids, small_model, word_tokenizer
 from tests.support import DEVICE, relative_error
 
 BIDIRECTIONAL = {"hyena": lambda width: hyenakit.layers.Hyena(width, max_length=12, causal=False)}
 
 
-@pytest.mark.parametrize("pool", ["mean", "last"])
+@pytest.mark.parametrize("pool", POOLED)
 @pytest.mark.parametrize("keywords", [{}, {"mixers": BIDIRECTIONAL}])
 def test_a_padded_row_gets_the_head_of_its_own_pooled_features(pool, keywords):
     model = SequenceClassifier(small_model(["hyena"], **keywords).backbone, 3, pool=pool)
@@ -20,7 +20,7 @@ def test_a_padded_row_gets_the_head_of_its_own_pooled_features(pool, keywords):
     got = model(ids.masked_fill(mask == 0, -1), mask=mask)
     model.double()
     alone = [model.backbone(row[None, span])[0] for row, span in zip(ids, spans, strict=True)]
-    pooled = torch.stack([x.mean(0) if pool == "mean" else x[-1] for x in alone])
+    pooled = torch.stack([POOLED[pool](x) for x in alone])
     assert relative_error(got, pooled @ model.head.weight.T + model.head.bias) < 1e-5
 
 
@@ -35,10 +35,11 @@ def test_it_loads_with_its_classes_tokenizer_and_pool(tmp_path, dtype):
     assert torch.equal(loaded(ids), model(ids))
 
 
-@pytest.mark.parametrize("pool", ["mean", "last"])
+@pytest.mark.parametrize("pool", POOLED)
 def test_a_row_of_only_padding_gets_the_bias(pool):
     model, ids = SequenceClassifier(small_model(["se"]).backbone, 2, pool=pool), random_ids(1)
     assert torch.equal(model(ids, mask=torch.zeros_like(ids))[0], model.head.bias)
+    assert torch.equal(model(ids[:, :0])[0], model.head.bias)
 
 
 def test_large_values_keep_their_resolution_under_autocast():
@@ -55,8 +56,8 @@ def test_bad_arguments_are_named(tmp_path):
         SequenceClassifier(language_model, 2)
     with pytest.raises(ValueError, match="outputs"):
         SequenceClassifier(language_model.backbone, 0)
-    with pytest.raises(ValueError, match="pool must be 'mean' or 'last'"):
-        SequenceClassifier(language_model.backbone, 2, pool="max")
+    with pytest.raises(ValueError, match="pool must be 'mean', 'last' or 'max'"):
+        SequenceClassifier(language_model.backbone, 2, pool="median")
     model, ids = SequenceClassifier(language_model.backbone, 2), random_ids()
     with pytest.raises(ValueError, match="at least one token"):
         model.embed(ids, mask=torch.zeros_like(ids), pool="mean")

@@ -38,7 +38,7 @@ BETAS: Rule = (
     lambda x: len(x) == 2 and all(isinstance(beta, float) and 0 <= beta < 1 for beta in x),
 )
 SEED: Rule = ("from 0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
-POOL: Rule = ("mean, last or null", lambda x: x in ("mean", "last", None))
+POOL: Rule = ("mean, last, max or null", lambda x: x in ("mean", "last", "max", None))
 SEVERAL: Rule = (
     "two or more different names, or null",
     lambda x: x is None or len(x) == len(set(x)) > 1,
@@ -135,7 +135,7 @@ class Config:
     trainer: Trainer
     task: str = key(", ".join(TASK_NAMES), one_of(*TASK_NAMES))
     init_from: str | None = key("a saved or importable model, used in place of model.*", PATH)
-    pool: str | None = key("classify and regress: mean or last; null: as init_from, or mean", POOL)
+    pool: str | None = key("of a classifier: mean, last or max; null: as init_from, or mean", POOL)
     backend: Any = key("a name, or one per op: {fft_conv:reference}")
     seed: int = key("decides the initial weights and the batches", SEED)
     output: str | None = key("the folder to start or resume in; null: a new one in runs/", PATH)
