@@ -55,12 +55,19 @@ def answers(model, batch):
 
 @pytest.mark.parametrize(
     ("name", "length", "examples", "epochs"),
-    [("long_recall", 30_000, 2000, 200), ("mqar", 256, 100_000, 20), ("listops", 2000, 96_000, 10)],
+    [("long_recall", 30_000, 2000, 64), ("mqar", 256, 100_000, 20), ("listops", 2000, 96_000, 2.7)],
 )
 def test_an_experiment_has_the_documented_size(name, length, examples, epochs):
     config = config_of(f"experiment={name}")
     assert (config.task, config.data.length, TASKS[name].examples) == (name, length, examples)
-    assert round(config.trainer.max_steps * config.data.batch_size / examples) == epochs
+    assert round(config.trainer.max_steps * config.data.batch_size / examples, 1) == epochs
+
+
+def test_listops_pools_by_the_maximum_unless_told_otherwise():
+    assert (build("listops").model.pool, build("listops", "pool=mean").model.pool) == (
+        "max",
+        "mean",
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -166,7 +173,6 @@ def test_an_experiment_takes_other_mixers(name, pattern):
         ("mqar", "data.test_path=text.txt", "leave data.test_path out"),
         ("mqar", "data.examples=1000000000", "lower data.examples"),
         ("long_recall", "+model.mixers.hyena.causal=false", "model.pattern to be causal"),
-        ("listops", "pool=last", "leave pool out"),
         ("listops", "finetune=head", "finetune does not apply to task=listops"),
         ("mqar", "task=next_token", "data.examples does not apply to task=next_token"),
     ],

@@ -1,6 +1,7 @@
 # @package _global_
 # The Long Range Arena's ListOps: what is this nested expression's value? See docs/experiments.md.
 task: listops
+pool: max # A few tokens in a thousand decide the value, and a mean drowns them.
 model:
   pattern: [s4d_both_ways]
   d_model: 128
@@ -10,7 +11,7 @@ model:
       _target_: hyenakit.layers.Bidirectional
       mixer:
         _target_: hyenakit.layers.S4D
-        d_state: 64
+        d_state: 16
     hyena:
       causal: false
     attention:
@@ -21,7 +22,7 @@ data:
   length: 2000
   batch_size: 32
 trainer:
-  max_steps: 30000 # 10 epochs of 96,000 expressions.
+  max_steps: 8000 # 2.7 epochs of 96,000 expressions.
   log_every_n_steps: 100
   val_check_interval: 1500
   val_batches: 63 # All 2,000 expressions.

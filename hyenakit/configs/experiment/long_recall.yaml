@@ -10,7 +10,7 @@ data:
   length: 30000 # The marker and the key included.
   batch_size: 32
 trainer:
-  max_steps: 12500 # 200 epochs of 2,000 examples.
+  max_steps: 4000 # 64 epochs of 2,000 examples.
   log_every_n_steps: 50
   val_check_interval: 500
   val_batches: 8

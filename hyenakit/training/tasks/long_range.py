@@ -10,7 +10,6 @@ from hyenakit.data import listops, recall
 from hyenakit.data.examples import LabelledBatch, in_order, shuffled
 from hyenakit.data.generated import GeneratedBatches, Rule, generate
 from hyenakit.data.recall import Questions
-from hyenakit.errors import InputError
 from hyenakit.models import LanguageModel, SequenceClassifier
 from hyenakit.ops.runtime.dispatch import bind
 from hyenakit.training.config import assembly, schema
@@ -97,7 +96,7 @@ class LongRecall(Recall):
 
 
 class ListOps(LongRange):
-    """A classifier of the mean over an expression's tokens. Every row is padded to one length."""
+    """A classifier of an expression's pooled features. Every row is padded to one length."""
 
     model: SequenceClassifier
     packed = True  # A mask reaches the convolutions as segments.
@@ -111,10 +110,8 @@ class ListOps(LongRange):
         return F.cross_entropy(self(batch), batch.targets)
 
     def _model(self, config: schema.Config) -> SequenceClassifier:
-        if config.pool == "last":
-            raise InputError("task=listops takes the mean over an expression; leave pool out")
         backbone = assembly.language_model(config.model, len(listops.TOKENS)).backbone
-        model = SequenceClassifier(backbone, listops.DIGITS)
+        model = SequenceClassifier(backbone, listops.DIGITS, pool=config.pool or "mean")
         model.classes = list(listops.TOKENS[: listops.DIGITS])
         if not backbone.causal:
             assembly.check_mixers_take(model, "mask", "classify with a bidirectional model")
