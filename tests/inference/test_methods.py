@@ -148,7 +148,7 @@ def test_scores_and_features_are_those_of_each_row_alone(pattern, chunk, monkeyp
     model, (ids, mask) = small_model(PATTERNS[pattern], mixers=OWN), padded(random_ids(3, 9))
     scores = model.score(ids, mask=mask, chunk=chunk)
     x = model.embed(ids, mask=mask, chunk=chunk)
-    vectors = {pool: model.embed(ids, mask=mask, chunk=chunk, pool=pool) for pool in POOLED}
+    vectors = {pool: model.embed(ids, mask=mask, chunk=chunk, pool=pool) for pool in chunks.POOLS}
     scored = mask[:, :-1] & mask[:, 1:]
     assert not scores[~scored].any()
     assert not x[~mask].any()
@@ -158,8 +158,8 @@ def test_scores_and_features_are_those_of_each_row_alone(pattern, chunk, monkeyp
         assert relative_error(scores[row, scored[row]], want) < 1e-4
         want = model.backbone(alone[None])[0]
         assert relative_error(x[row, mask[row]], want) < 1e-4
-        for pool, pooled in POOLED.items():
-            assert relative_error(vectors[pool][row], pooled(want)) < 1e-4
+        for pool, got in vectors.items():
+            assert relative_error(got[row], POOLED[pool](want)) < 1e-4
 
 
 @pytest.mark.parametrize("chunk", [None, 1, 4])

@@ -64,10 +64,9 @@ def test_an_experiment_has_the_documented_size(name, length, examples, epochs):
 
 
 def test_listops_pools_by_the_maximum_unless_told_otherwise():
-    assert (build("listops").model.pool, build("listops", "pool=mean").model.pool) == (
-        "max",
-        "mean",
-    )
+    assert build("listops").model.pool == "max"
+    for pool in ("mean", "last"):
+        assert build("listops", f"pool={pool}").model.pool == pool
 
 
 @pytest.mark.parametrize("name", NAMES)

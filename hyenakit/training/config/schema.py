@@ -13,6 +13,7 @@ from lightning_utilities import apply_to_collection
 
 from hyenakit.data.formats import AUTO, NAMES
 from hyenakit.errors import InputError
+from hyenakit.inference.chunks import POOLS
 from hyenakit.models.config import Config as ModelConfig
 from hyenakit.models.config import setting
 
@@ -38,7 +39,7 @@ BETAS: Rule = (
     lambda x: len(x) == 2 and all(isinstance(beta, float) and 0 <= beta < 1 for beta in x),
 )
 SEED: Rule = ("from 0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
-POOL: Rule = ("mean, last, max or null", lambda x: x in ("mean", "last", "max", None))
+POOL: Rule = (f"{', '.join(POOLS)} or null", lambda x: x in (*POOLS, None))
 SEVERAL: Rule = (
     "two or more different names, or null",
     lambda x: x is None or len(x) == len(set(x)) > 1,
