@@ -17,6 +17,7 @@ every_mixer = pytest.mark.parametrize(
     "name",
     [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in MIXERS | BIDIRECTIONAL],
 )
+needs_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="needs torch.jit.trace")
 
 
 @every_mixer
@@ -63,12 +64,14 @@ def test_attention_in_several_blocks_takes_the_transforms():
 
 
 @every_mixer
+@needs_trace
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_tracing_is_refused(name):
     with pytest.raises(RuntimeError, match=r"torch\.jit\.trace would fix the length"):
         torch.jit.trace(build(name), inputs(1, 24))
 
 
+@needs_trace
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_tracing_a_filter_alone_is_refused():
     for filter in (layers.filters.ImplicitFilter(4, 64), own.Decay(4)):
