@@ -25,7 +25,7 @@ from hyenakit.training.reporting.speed import Throughput, peak_memory
 from hyenakit.training.tasks.tokens import NextToken
 
 MODELS = ("transformer", "h3", "hyena", "hybrid", "striped")
-ALSO_ON_REFERENCE = ("h3", "hyena")
+WITHOUT_ATTENTION = ("h3", "hyena")
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
 SMALL_CARD_BYTES = 76 * 2**30  # An H100 has 79 GiB, and its driver and libraries take some.
 COMPILING_BYTES = 8 * 2**30  # The GPU memory to allow each process while it compiles.
@@ -48,11 +48,12 @@ class Case:
 
     def overrides(self) -> list[str]:
         all_attention = self.model == "transformer" and self.backend == "auto"
+        heads = f"model.mixers.attention.heads={max(self.width // 64, 1)}"
         return [
             f"model={self.model}",
             f"model.d_model={self.width}",
             f"model.depth={self.depth}",
-            f"model.mixers.attention.heads={max(self.width // 64, 1)}",
+            *([] if self.model in WITHOUT_ATTENTION else [heads]),
             f"data.length={self.length}",
             f"data.batch_size={self.tokens // self.length}",
             f"backend={'{attention:sdpa}' if all_attention else self.backend}",
@@ -133,7 +134,7 @@ def cases(length: int, vocabulary: int = 256, references: bool = False) -> list[
         Case(model, length, vocabulary, backend)
         for model in MODELS
         for backend in ("reference", "auto")
-        if backend == "auto" or (references and model in ALSO_ON_REFERENCE)
+        if backend == "auto" or (references and model in WITHOUT_ATTENTION)
     ]
 
 
