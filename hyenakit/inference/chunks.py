@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from hyenakit.models import Backbone, Stack
 
 TOKENS_IN_A_CHUNK = 2**16
-# On a GPU a ragged chunk is several times slower, so a large one leaves its odd end to another.
+# `advance` does not pad, and a GPU is slow on misaligned rows: a large chunk's odd end goes apart.
 ROUND, TOKENS_WORTH_A_CUT = 64, 2**13
 LOGITS_AT_ONCE = 2**25
 STATE_BYTES = 2**30  # The most that all blocks keep at once, if one at a time would take less.
