@@ -37,10 +37,14 @@ def preset(name):
     return language_model(spec, 256).to(DEVICE).eval()
 
 
+def candidates_on_a_gpu(op, backend, _):
+    return op.built_in if backend == "auto" else (backend,)
+
+
 def exported(module, *arguments):
     """Saved and loaded again. In float32 it names no operator of ours."""
     file = io.BytesIO()
-    with patch.object(Op, "_candidates", lambda op, *_: op.built_in):  # As "auto" on a GPU.
+    with patch.object(Op, "_candidates", candidates_on_a_gpu):
         torch.export.save(torch.export.export(module, arguments), file)
     file.seek(0)
     program = torch.export.load(file)
@@ -63,7 +67,6 @@ def test_an_exported_step_decodes_what_generate_does(name):
     assert relative_error(torch.cat(logits, 1), model(want[:, :-1])) < 1e-5
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", PRESETS)
 def test_an_exported_model_gives_the_same_logits(name):
     model, ids = preset(name), random_ids(length=20)
