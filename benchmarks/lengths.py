@@ -47,13 +47,19 @@ def _scoring(model: LanguageModel, length: int) -> Call:
     return partial(model.score, ids)
 
 
+def _advancing(model: LanguageModel, length: int) -> Call:
+    """The same model, from an empty state with room for just that many."""
+    ids: Tensor = torch.randint(256, (BATCH, length), device="cuda")
+    return torch.no_grad()(partial(model.advance, ids, model.init_state(BATCH, length)))
+
+
 def ragged() -> Iterator[Row]:
     for name in MIXERS:
         model = _model(name)
         row: Row = {"mixer": name}
         for length in RAGGED:
             ratios = []
-            for call in (_training, _scoring)[: 1 + model.backbone.causal]:
+            for call in (_training, _scoring, _advancing) if model.backbone.causal else [_training]:
                 rounded = length + -length % ROUND
                 ms = gpu_ms({"ragged": call(model, length), "round": call(model, rounded)})
                 ratios.append(f"{ms['ragged'] / ms['round']:.2f}")

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from hyenakit.models import Backbone, Stack
 
 TOKENS_IN_A_CHUNK = 2**16
-# `advance` does not pad, and a GPU is slow on misaligned rows: a large chunk's odd end goes apart.
-ROUND, TOKENS_WORTH_A_CUT = 64, 2**13
 LOGITS_AT_ONCE = 2**25
 STATE_BYTES = 2**30  # The most that all blocks keep at once, if one at a time would take less.
 POOLS = ("mean", "last", "max")
@@ -134,17 +132,9 @@ def _drained(pieces: deque[tuple[slice, Tensor]]) -> Pieces:
 
 def _cut(backbone: "Backbone", ids: Ids, chunk: int, restarts: Tensor | None = None) -> Pieces:
     """Each chunk's positions and ids. One starts wherever a row restarts."""
-    batch, length = ids.shape
+    length = ids.shape[1]
     device = ids.device if isinstance(ids, Tensor) else device_of(backbone)
-    starts = list(range(0, max(length, 1), chunk))
-    rest = length - starts[-1]
-    if (
-        device.type == "cuda"
-        and rest > ROUND
-        and rest % ROUND
-        and batch * rest >= TOKENS_WORTH_A_CUT
-    ):
-        starts.append(length - rest % ROUND)
+    starts = range(0, max(length, 1), chunk)
     afresh = [] if restarts is None else restarts.any(0).nonzero()[:, 0].tolist()
     for here in starmap(slice, pairwise([*sorted({*starts, *afresh}), length])):
         yield here, as_tensor(ids[:, here], device)

@@ -86,11 +86,8 @@ def _sums(
     """Each row's sum over all tokens but its first, and the state before its last."""
     ids = padded(rows, chunks.device_of(model.backbone))
     inputs, targets = ids[:, :-1].clamp(min=0), ids[:, 1:]
-    sums = ids.new_zeros(len(ids), dtype=torch.float64)
-    for here, x, after in chunks.advancing(model.backbone, inputs, None, state, inputs.shape[1]):
-        wanted, state = targets[:, here], after
-        scores = chunks.log_probabilities(
-            model.head, model.backbone.vocab_size, x, wanted.clamp(min=0)
-        )
-        sums += scores.masked_fill(wanted < 0, 0).sum(1, dtype=torch.float64)
-    return sums.tolist(), state
+    x, state = model.backbone.advance(inputs, state)
+    scores = chunks.log_probabilities(
+        model.head, model.backbone.vocab_size, x, targets.clamp(min=0)
+    )
+    return scores.masked_fill(targets < 0, 0).sum(1, dtype=torch.float64).tolist(), state

@@ -9,10 +9,10 @@ from torch.nn import functional as F
 from hyenakit import ops
 from hyenakit.layers.base import Layer
 from hyenakit.layers.checks import check_counts
-from hyenakit.layers.context import WHOLE, Context
+from hyenakit.layers.context import ALIGNMENT, Context
 from hyenakit.layers.documents import one_by_one
 from hyenakit.layers.filters import Filter
-from hyenakit.layers.padding import as_mask, as_segments, put_back, real_first
+from hyenakit.layers.padding import as_mask, as_segments, put_back, real_first, surely
 from hyenakit.layers.planned import on_kernels, planned
 from hyenakit.layers.state import State
 from hyenakit.layers.streaming import Carry, Step, Streaming, dotted, takes
@@ -29,9 +29,7 @@ class Mixer(Layer, Streaming):
     """
 
     causal = True
-    # A convolution's rows run along the length. Unless each starts on a multiple of this many
-    # positions, cuBLAS and the kernels load one number at a time, several times slower.
-    _alignment = 16
+    _alignment = ALIGNMENT
     _takes_context: ClassVar[bool] = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -58,20 +56,10 @@ class Mixer(Layer, Streaming):
         self._check_sequence(x)
         if carry is not None:
             return self._continue(x, mask, carry)
-        segments, length, kernels = as_segments(mask, segments, x), x.shape[1], on_kernels(self, x)
+        segments = as_segments(mask, segments, x)
         if not self._takes_context:
             return one_by_one(self.mix, x, segments)
-        extra = -length % self._alignment if kernels and not torch.compiler.is_exporting() else 0
-        if segments is None and extra == 0:
-            return self.mix(x, WHOLE)
-        backend, dtype = (
-            (self.backends["padding"], output_dtype(x)) if kernels else ("reference", x.dtype)
-        )
-        # No real output depends on the padding, so its gradient is zero.
-        x = ops.padding(x, segments, length + extra, dtype, clean_gradient=True, backend=backend)
-        longer = None if segments is None else F.pad(segments, (0, extra), value=PADDING)
-        y = self.mix(x, Context(longer, length=length))
-        return ops.padding(y, segments, length, y.dtype, backend=backend)
+        return self._mix_aligned(x, segments, None)
 
     def mix(self, x: Tensor, context: Context) -> Tensor:
         """The layer's equation, from (batch, length, d_model) to the same shape."""
@@ -106,7 +94,7 @@ class Mixer(Layer, Streaming):
     def _continue(self, x: Tensor, mask: Tensor | None, carry: Carry) -> Tensor:
         real = None if mask is None else as_mask(mask, x)
         step = Step(self, carry.before, x.device, None if real is None else real.sum(1))
-        y = self.mix(x if real is None else real_first(x, real), Context(step=step))
+        y = self._mix_aligned(x if real is None else real_first(x, real), None, step)
         if step.unused and not self._own_advance:
             raise ValueError(
                 f"{type(self).__name__}.mix left the state's {step.unused[0]} unused; "
@@ -114,6 +102,24 @@ class Mixer(Layer, Streaming):
             )
         carry.after = step.state()
         return y if real is None else put_back(y, real)
+
+    def _mix_aligned(self, x: Tensor, segments: Tensor | None, step: Step | None) -> Tensor:
+        """`mix`, with zeros at the padding, and on the kernels at a length that suits them."""
+        length = x.shape[1]
+        # Padding would multiply the work of a few positions, and one has kernels of its own.
+        kernels = (step is None or not surely(length <= ALIGNMENT)) and on_kernels(self, x)
+        rounds = kernels and not torch.compiler.is_exporting()
+        extra, own = (-length % self._alignment, length) if rounds else (0, None)
+        if segments is None and extra == 0:
+            return self.mix(x, Context(None, step, own))
+        backend, dtype = (
+            (self.backends["padding"], output_dtype(x)) if kernels else ("reference", x.dtype)
+        )
+        # No real output depends on the padding, so its gradient is zero.
+        x = ops.padding(x, segments, length + extra, dtype, clean_gradient=True, backend=backend)
+        longer = None if segments is None else F.pad(segments, (0, extra), value=PADDING)
+        y = self.mix(x, Context(longer, step, own))
+        return ops.padding(y, segments, length, y.dtype, backend=backend)
 
     def _empty_parts(self, batch: int, max_length: int | None) -> dict[str, Tensor]:
         """The zeros that this module itself recalls in its first step, by name."""

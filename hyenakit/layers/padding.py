@@ -25,6 +25,15 @@ def is_readable(x: Tensor) -> bool:
     return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def surely(condition: bool) -> bool:
+    """Whether it holds of all sizes that a compiled graph serves. An `if` would make two graphs."""
+    if not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # Slow to import.
+
+    return statically_known_true(condition)
+
+
 def as_mask(mask: Any, like: Tensor) -> Tensor:
     """Check a mask for the (batch, length, ...) tensor `like`, and make it boolean."""
     check_tensor("mask", mask, like, kind="any", batch=like.shape[0], length=like.shape[1])

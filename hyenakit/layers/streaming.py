@@ -125,16 +125,20 @@ def dotted(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def _run_index(x: Tensor, dim: int, starts: Tensor, length: int) -> Tensor:
-    """Index `length` positions along `dim` of x, from each row's own start."""
-    shape = [length if axis == dim else size for axis, size in enumerate(x.shape)]
-    positions = starts[:, None] + torch.arange(length, device=x.device)
+def _runs(starts: Tensor, length: int) -> Tensor:
+    return starts[:, None] + torch.arange(length, device=starts.device)
+
+
+def _index(x: Tensor, dim: int, positions: Tensor) -> Tensor:
+    """Index each row's own `positions` along `dim` of x."""
+    shape = [positions.shape[1] if axis == dim else size for axis, size in enumerate(x.shape)]
     view = [size if axis in (0, dim) else 1 for axis, size in enumerate(shape)]
     return positions.view(view).expand(shape)
 
 
 def read_runs(x: Tensor, dim: int, starts: Tensor, length: int) -> Tensor:
-    return x.gather(dim, _run_index(x, dim, starts, length))
+    """`length` positions from each row's start. Any past the end of x repeat its last."""
+    return x.gather(dim, _index(x, dim, _runs(starts, length).clamp(max=x.shape[dim] - 1)))
 
 
 def write_runs(buffer: Tensor, dim: int, starts: Tensor, new: Tensor) -> Tensor:
@@ -142,7 +146,7 @@ def write_runs(buffer: Tensor, dim: int, starts: Tensor, new: Tensor) -> Tensor:
 
     A plan's dry run must leave it alone too.
     """
-    index, new = _run_index(buffer, dim, starts, new.shape[dim]), new.to(buffer.dtype)
+    index, new = _index(buffer, dim, _runs(starts, new.shape[dim])), new.to(buffer.dtype)
     spared = new.requires_grad or buffer.requires_grad or is_tracing()
     return (buffer.scatter if spared else buffer.scatter_)(dim, index, new)
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from hyenakit import ops
 from hyenakit.layers.base import Device, OpCaller, Placement
-from hyenakit.layers.context import WHOLE, Context
+from hyenakit.layers.context import ALIGNMENT, WHOLE, Context
 from hyenakit.layers.documents import convolved
 from hyenakit.layers.filters import history
 from hyenakit.layers.registry import is_built_in
@@ -71,7 +72,7 @@ class Filter(OpCaller):
             raise ValueError(f"a filter of {self.stages} stages takes as many gates before them")
         if step is not None:
             for stage, gate in enumerate(gates):
-                u = self._continue(u if gate is None else u * gate, stage, step)
+                u = self._continue(u if gate is None else u * gate, stage, step, length)
             return u if post_gate is None else u * post_gate
         length = u.shape[2] if length is None else length
         if self.max_length is not None and length > self.max_length:
@@ -114,8 +115,12 @@ class Filter(OpCaller):
         """On the device and in the dtype of the weights."""
         return self.impulse_response(1)[:, 0]
 
-    def _continue(self, x: Tensor, stage: int, step: Step) -> Tensor:
-        """Add the new inputs to those of the past, and give the outputs at their positions."""
+    def _continue(self, x: Tensor, stage: int, step: Step, own: int | None) -> Tensor:
+        """Add the new inputs to those of the past, and give the outputs at their positions.
+
+        `own` is the `length` of the context.
+        """
+        padded, x = x.shape[2], x[..., :own]
         length, past = x.shape[2], self._recall(x, step, stage)
         if (
             length == 1
@@ -127,10 +132,10 @@ class Filter(OpCaller):
             past = past._replace(inputs=inputs)
         else:
             past = past._replace(inputs=write_runs(past.inputs, 2, past.seen, x))
-            inputs = history.filled(past, length)
-            y = read_runs(
-                self._convolution(inputs, stage)(inputs.to(x.dtype)), 2, past.seen, length
-            )
+            inputs = history.filled(past, length).to(x.dtype)
+            if own is not None and (extra := -inputs.shape[2] % ALIGNMENT):
+                inputs = F.pad(inputs, (0, extra))
+            y = read_runs(self._convolution(inputs, stage)(inputs), 2, past.seen, padded)
         self._keep(past, length, step, stage)
         return y
 

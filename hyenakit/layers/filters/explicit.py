@@ -73,14 +73,15 @@ class ExplicitFilter(Filter):
         post_gate: Tensor | None = None,
         context: Context = WHOLE,
     ) -> Tensor:
-        (segments, step, _), backend = context, self.backends["fir_conv"]
+        (segments, step, length), backend = context, self.backends["fir_conv"]
         op = partial(ops.fir_conv, k=self.taps, skip=self.skip, bias=self.bias, backend=backend)
         if step is None:
             return convolved(op, u, pre_gate, post_gate, segments)
         taps, gates = self._operands(u, step), {"pre_gate": pre_gate, "post_gate": post_gate}
         if (y := self._stepped("fir_conv", u, taps, step, **gates)) is None:
             y = op(u, pre_gate=pre_gate, post_gate=post_gate, history=taps.history)
-            step.keep(self, "history", _latest(taps.history, u, pre_gate, step.counts))
+            end = u.shape[2] if length is None else length
+            step.keep(self, "history", _latest(taps.history, u, pre_gate, step.real(end)))
         return y
 
     def extra_repr(self) -> str:
@@ -98,11 +99,11 @@ class ExplicitFilter(Filter):
         return {"history": self.taps.new_zeros(shape, dtype=working_dtype(self.taps))}
 
 
-def _latest(history: Tensor, u: Tensor, pre_gate: Tensor | None, counts: Tensor | None) -> Tensor:
+def _latest(history: Tensor, u: Tensor, pre_gate: Tensor | None, counts: Tensor | int) -> Tensor:
     """The history after each row's real positions of `pre_gate * u`."""
     size = history.shape[2]
-    if counts is not None:
+    if isinstance(counts, Tensor):
         return read_runs(torch.cat([history, gated(u, pre_gate)], 2), 2, counts, size)
-    tail = (..., slice(max(u.shape[2] - size, 0), None))
+    tail = (..., slice(max(counts - size, 0), counts))
     x = gated(u[tail], None if pre_gate is None else pre_gate[tail])
     return torch.cat([history[..., x.shape[2] :], x], 2)

@@ -16,6 +16,7 @@ from hyenakit.layers.documents import convolved
 from hyenakit.layers.filters.base import Filter, at_least_float32
 from hyenakit.layers.registry import is_built_in, register_layer
 from hyenakit.layers.streaming import Step, read_runs
+from hyenakit.ops.modal_conv import on_padded, triton_backend
 from hyenakit.ops.modal_conv.reference import Poles, decay_over
 from hyenakit.ops.runtime import triton_support
 from hyenakit.ops.runtime.convolution import per_channel
@@ -61,7 +62,7 @@ class SumOfModes(Filter):
         post_gate: Tensor | None = None,
         context: Context = WHOLE,
     ) -> Tensor:
-        (_, channels, length), (segments, step, _) = u.shape, context
+        (_, channels, length), (segments, step, own) = u.shape, context
         backend, gates = self.backends["modal_conv"], {"pre_gate": pre_gate, "post_gate": post_gate}
         if step is not None:
             modes = self._operands(u, step)
@@ -78,9 +79,14 @@ class SumOfModes(Filter):
 
             return convolved(op, u, pre_gate, post_gate, segments)
         old, counts = as_complex(modes.state) if residues.is_complex() else modes.state, step.counts
-        y, new = ops.modal_conv(
-            u, *weights, pre_gate=pre_gate, post_gate=post_gate, state=old, backend=backend
-        )
+        stop = own if counts is None and own != length else None
+        if stop is not None and kernels and not triton_backend.refuses(u, log_poles):
+            y, new = on_padded(stop, u, *weights, **gates, state=old)
+        else:
+            y, new = ops.modal_conv(
+                u, *weights, pre_gate=pre_gate, post_gate=post_gate, state=old, backend=backend
+            )
+            counts = counts if stop is None else u.new_full((len(u),), stop, dtype=torch.int64)
         if counts is not None:
             # `new` has run on over the padding. Absorb the real inputs again, moved to the end.
             x = F.pad(u if pre_gate is None else u * pre_gate, (length, 0))

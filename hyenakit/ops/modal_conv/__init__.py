@@ -58,6 +58,14 @@ def modal_conv(
     )
 
 
+def on_padded(stop: int, *args: Tensor, **options: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`modal_conv` on the kernels, with the state after only `stop` positions.
+
+    Only finite padding follows them, and none that starts a chunk of its own.
+    """
+    return _OP("triton", *args, **options, stop=stop)
+
+
 def _prepare(
     u: Tensor,
     log_poles: Tensor,
@@ -67,7 +75,8 @@ def _prepare(
     pre_gate: Tensor | None,
     post_gate: Tensor | None,
     state: Tensor | None,
-    segments: Tensor | None,
+    segments: Tensor | None = None,
+    stop: int | None = None,
 ) -> Arguments:
     u, common = prepare_signals(u, skip, pre_gate, post_gate, segments)
     batch, channels, _ = u.shape
@@ -82,7 +91,7 @@ def _prepare(
     # Float64 poles stay so: an error in a pole's phase grows with every position.
     log_poles = log_poles.to(torch.promote_types(log_poles.dtype, dtype))
     state = None if state is None else state.to(dtype)
-    return (u, log_poles, residues.to(dtype), skip), common | {"state": state}
+    return (u, log_poles, residues.to(dtype), skip), common | {"state": state, "stop": stop}
 
 
 _OP = Op(

@@ -62,6 +62,7 @@ class States(NamedTuple):
 
     first: Tensor | None
     last: Tensor | None  # After the last whole chunk; or, packed, before the last chunk.
+    stop: int | None  # Where the input ends, within its last chunk, if padding follows.
 
 
 @triton.jit
@@ -127,7 +128,7 @@ def modal_forward(
 ) -> None:
     """A program takes `groups` groups of SAMPLES samples, and a step is one tile along one."""
     channel, part = tl.program_id(0) % channels, tl.program_id(0) // channels
-    shape = shape_of(chunks, (batch, channels, length, reals, slots), SAMPLES)
+    shape = shape_of(chunks, (batch, channels, length, reals, slots), ends.stop, SAMPLES)
     tiles, last_group = shape.tiles, tl.minimum((part + 1) * groups, tl.cdiv(batch, SAMPLES))
     rising, falling, toeplitz, scale = _load_tables(tables, skip, channel, STATE)
     decays = load_decays(tables, channel, STATE)
@@ -204,7 +205,7 @@ def modal_backward(
     whole chunks, and into the output's.
     """
     channel, part = tl.program_id(0) % channels, tl.program_id(0) // channels
-    shape = shape_of(chunks, (batch, channels, length, reals, slots), SAMPLES)
+    shape = shape_of(chunks, (batch, channels, length, reals, slots), ends.stop, SAMPLES)
     tiles, last_group = shape.tiles, tl.minimum((part + 1) * groups, tl.cdiv(batch, SAMPLES))
     rising, falling, toeplitz, scale = _load_tables(tables, skip, channel, STATE)
     up = 1 + tl.arange(0, CHUNK)

@@ -47,6 +47,7 @@ def modal_conv(
     post_gate: Tensor | None = None,
     state: Tensor | None = None,
     segments: Tensor | None = None,
+    stop: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     _, channels, length = u.shape
     log_poles, residues = per_channel(log_poles, channels), per_channel(residues, channels)
@@ -54,16 +55,17 @@ def modal_conv(
     tensors += [_as_reals(state), _as_reals(log_poles), _as_reals(residues), with_unit_stride(skip)]
     training = trained(*tensors)
     segments, table, count = chunk_operands(segments)
-    y, last, *_ = _forward(*tensors, segments, table, count, residues.is_complex(), training)
+    y, last, *_ = _forward(*tensors, segments, table, count, stop, residues.is_complex(), training)
     if residues.is_complex():
         last = as_complex(last)
     if length == 0:
         return y, last if state is None else state
+    stop = length if stop is None else stop
     if table is not None:
         window, start, end = table[:, :1].unbind(-1)
         rest = end - window.maximum(start)
-    elif torch.compiler.is_compiling() or length % CHUNK:  # One graph serves every length.
-        end, rest = (u.new_full((1, 1), n, dtype=torch.int64) for n in (length, length % CHUNK))
+    elif torch.compiler.is_compiling() or stop % CHUNK:  # One graph serves every length.
+        end, rest = (u.new_full((1, 1), n, dtype=torch.int64) for n in (stop, stop % CHUNK))
     else:
         return y, last
     return y, over_the_rest(last, tensors[0], tensors[1], log_poles, end, rest)
@@ -85,6 +87,7 @@ def _forward(
     segments: Tensor | None,
     table: Tensor | None,
     count: Tensor | None,
+    stop: int | None,
     is_complex: bool,
     training: bool,
 ) -> list[Tensor]:
@@ -92,12 +95,12 @@ def _forward(
     from hyenakit.ops.device.documents import clear_padding
     from hyenakit.ops.modal_conv import kernels, passes
 
-    outputs = _empty_outputs(u, pre_gate, post_gate, state, log_poles, count, is_complex, training)
+    outputs = _empty_outputs(u, pre_gate, post_gate, state, log_poles, count, stop, None, training)
     y, last, kept = unpack(outputs, [True, True, training])
     if u.numel() == 0:
         last.zero_()
     weights = passes.Filter(log_poles, residues, skip, is_complex)
-    ends = kernels.States(state, last)
+    ends = kernels.States(state, last, stop)
     io = {"u": u, "pre_gate": pre_gate, "post_gate": post_gate, "y": y}
     clear_padding(segments, io)
     passes.forward(weights, ends, kept, chunks_of(table, count), **io)
@@ -107,7 +110,7 @@ def _forward(
 @_forward.register_fake
 def _empty_outputs(u: Tensor, *args: Any) -> list[Tensor]:
     (batch, channels, length), reals = u.shape, args[3].shape[1]
-    count, _, training = args[-3:]
+    count, _, _, training = args[-4:]
     outputs = [empty_signal(u), u.new_empty(batch, channels, reals, dtype=torch.float32)]
     if training:
         size = kept_size(batch, length, reals, packed=count is not None)
@@ -130,6 +133,7 @@ def _backward(
     count: Tensor | None,
     kept: Tensor,
     grad_last: Tensor | None,
+    stop: int | None,
     is_complex: bool,
 ) -> list[Tensor]:
     """The gradients that are `wanted` of u, the gates and the state, then the filter's as one."""
@@ -138,7 +142,7 @@ def _backward(
 
     io = backward_signals(u, pre_gate, post_gate, grad_y, wanted[:3])
     grad_state = residues.new_zeros(u.shape[0], *residues.shape) if wanted[3] else None
-    ends = kernels.States(grad_state, None if grad_last is None else grad_last.contiguous())
+    ends = kernels.States(grad_state, None if grad_last is None else grad_last.contiguous(), stop)
     weights = passes.Filter(log_poles, residues, skip, is_complex)
     clear_padding(segments, io)
     grad_weights = passes.backward(weights, ends, kept, chunks_of(table, count), **io)
@@ -154,7 +158,8 @@ def _empty_grads(u: Tensor, *args: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    u, pre_gate, post_gate, _, log_poles, residues, skip, *packing, ctx.is_complex, _ = inputs
+    u, pre_gate, post_gate, _, log_poles, residues, skip, *packing = inputs[:-3]
+    ctx.stop, ctx.is_complex, _ = inputs[-3:]
     ctx.save_for_backward(u, pre_gate, post_gate, residues, log_poles, skip, *packing, *output[2:])
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
@@ -165,10 +170,10 @@ def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None,
     grad_y = torch.zeros_like(u) if grads[0] is None else grads[0]
     wanted = list(ctx.needs_input_grad[:4])
     *packed, weights = _backward(
-        u, pre_gate, post_gate, grad_y, wanted, *saved, grads[1], ctx.is_complex
+        u, pre_gate, post_gate, grad_y, wanted, *saved, grads[1], ctx.stop, ctx.is_complex
     )
     grad_skip = weights[2, :, 0] if ctx.needs_input_grad[6] else None
-    return *unpack(packed, wanted), weights[0], weights[1], grad_skip, *[None] * 5
+    return *unpack(packed, wanted), weights[0], weights[1], grad_skip, *[None] * 6
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

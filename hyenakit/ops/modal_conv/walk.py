@@ -28,10 +28,12 @@ class Shape(NamedTuple):
 
 
 @triton.jit
-def shape_of(chunks: "Chunks | None", sizes: tl.tuple, SAMPLES: tl.constexpr) -> Shape:
+def shape_of(
+    chunks: "Chunks | None", sizes: tl.tuple, stop: int | None, SAMPLES: tl.constexpr
+) -> Shape:
     batch, channels, length, reals, slots = sizes
     if chunks is None:
-        count, end = tl.cdiv(length, CHUNK), length
+        count, end = tl.cdiv(length, CHUNK), length if stop is None else stop
     else:
         count = tl.load(chunks.longest)
         end = count * CHUNK - 1
