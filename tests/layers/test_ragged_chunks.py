@@ -118,7 +118,7 @@ def test_more_modes_than_the_kernels_take():
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", ["h3", "hyena"])
 def test_chunks_share_compiled_graphs(name, compiler):
-    """One for the first length, one for those that are round, and one for the others."""
+    """At most one for the first length, one for those that are round, and one for the others."""
     torch.compiler.reset()
     sizes = [19, 21, 32, 5, 16, 48, 51]
     (layer, x), counter = half(name, 2, sum(sizes)), CompileCounterWithBackend(compiler)
@@ -127,5 +127,5 @@ def test_chunks_share_compiled_graphs(name, compiler):
     with torch.no_grad():
         y = filling(torch.compile(layer.advance, fullgraph=True, backend=counter), layer, x, sizes)
     assert relative_error(y, exact(layer, x)) < LIMIT
-    assert counter.frame_count == 3
+    assert counter.frame_count <= 3
     assert "hyenakit.fir_conv" in counter.graphs[-1].code

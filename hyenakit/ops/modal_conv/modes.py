@@ -184,13 +184,14 @@ def absorb_rest(
     """moved = p**rest * state + sum of p**lag * x[end - 1 - lag], over the lags below rest."""
     channel, first = tl.program_id(0) % channels, tl.program_id(0) // channels * SAMPLES
     poles = load_pairs(log_poles + channel * reals, True, reals, STATE)
-    lags = tl.arange(0, CHUNK)[None, :]
-    powers = _powers(poles, lags, COMPLEX)
-    for sample in range(first, tl.minimum(first + SAMPLES, batch)):
-        index = tl.cast(sample, tl.int64)
-        end, rest = tl.load(ends + index * end_stride), tl.load(rests + index * rest_stride)
-        place = sample, channel, end - 1 - lags, lags < rest
-        added = summed(scaled(powers, gated(load(io.u, place).to(tl.float32), io.pre_gate, place)))
-        row = (index * channels + channel) * reals
-        old, decay = load_pairs(state + row, True, reals, STATE), _powers(poles, rest, COMPLEX)
-        store_pairs(moved + row, True, reals, times_plus(decay, old, added, COMPLEX))
+    samples, lags = (first + tl.arange(0, SAMPLES)).to(tl.int64)[None, :], tl.arange(0, CHUNK)
+    exists = samples < batch
+    end = tl.load(ends + samples * end_stride, mask=exists, other=0)
+    rest = tl.load(rests + samples * rest_stride, mask=exists, other=0)
+    place = samples, channel, end - 1 - lags[:, None], lags[:, None] < rest
+    x = gated(load(io.u, place).to(tl.float32), io.pre_gate, place)
+    powers = stacked(_powers(poles, lags[None, :], COMPLEX))
+    added = unstacked(tl.dot(powers, x, input_precision="tf32x3"))
+    rows = (samples * channels + channel) * reals
+    old, decay = load_pairs(state + rows, exists, reals, STATE), _powers(poles, rest, COMPLEX)
+    store_pairs(moved + rows, exists, reals, times_plus(decay, old, added, COMPLEX))

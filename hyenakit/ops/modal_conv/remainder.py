@@ -16,7 +16,7 @@ from hyenakit.ops.runtime.launch import launch
 from hyenakit.ops.runtime.operators import operator
 from hyenakit.ops.runtime.precision import as_complex, as_reals
 
-_SAMPLES = 16  # That share one program's powers of the poles.
+_SAMPLES = 16  # That share one program's powers of the poles: the fewest in a matrix product.
 
 
 def over_the_rest(
