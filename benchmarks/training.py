@@ -28,7 +28,7 @@ MODELS = ("transformer", "h3", "hyena", "hybrid", "striped")
 WITHOUT_ATTENTION = ("h3", "hyena")
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
 SMALL_CARD_BYTES = 76 * 2**30  # An H100 has 79 GiB, and its driver and libraries take some.
-COMPILING_BYTES = 8 * 2**30  # The GPU memory to allow each process while it compiles.
+COMPILING_BYTES = 10 * 2**30  # The GPU memory to allow each process while it compiles.
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,9 @@ def measure_apart(cases: Sequence[Case]) -> Iterator[Row]:
 
 
 def warm_up(case: Case) -> None:
-    """One step of one repeat of the model's pattern compiles every block."""
+    """One step compiles every block: the first, which has no branch to add, and a whole pattern."""
     pattern = compose(case.overrides()).model.pattern
-    measure(replace(case, depth=min(case.depth, len(pattern)), steps=1))
+    measure(replace(case, depth=min(case.depth, 1 + len(pattern)), steps=1))
 
 
 def measure(case: Case) -> Row:
